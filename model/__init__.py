@@ -1,0 +1,1 @@
+"""What is computed: plain single-device PyTorch, the reference for every layout."""

@@ -1,0 +1,45 @@
+"""Causal attention within documents, on the best kernel for the device."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batch import Batch
+from .cpu_attention import document_attention
+
+
+class Mask(NamedTuple):
+    """Who attends to whom. Built once per batch and shared by the blocks."""
+
+    seq_len: int
+    documents: Tensor | None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Mask":
+        if batch.documents is not None:
+            # The number of documents changes with every batch, and must not trigger a recompilation.
+            torch._dynamo.maybe_mark_dynamic(batch.documents, 0)
+        return cls(batch.tokens.shape[1], batch.documents)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    """Arguments and result are [tokens, heads, head_dim]. `k` and `v` may have fewer heads than `q`."""
+    seq_len, documents = mask
+    if documents is None:
+        return _attend_rows(q, k, v, seq_len, allowed=None)
+    if q.device.type == "cpu":
+        return document_attention(q, k, v, documents)[0]
+    if q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256:
+        # The public varlen_attn wraps this kernel, but takes grouped heads only from torch 2.12 on.
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(q, k, v, documents, documents, seq_len, seq_len, 0.0, True, False)[0]
+    owner = torch.bucketize(torch.arange(len(q), device=q.device), documents, right=True).view(-1, 1, seq_len)
+    return _attend_rows(q, k, v, seq_len, allowed=(owner[..., None] == owner[..., None, :]).tril())
+
+
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, seq_len: int, allowed: Tensor | None) -> Tensor:
+    q, k, v = (heads.unflatten(0, (-1, seq_len)).transpose(1, 2) for heads in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, allowed, is_causal=allowed is None, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)

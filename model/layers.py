@@ -1,0 +1,77 @@
+"""The block that every model family is built from. Activations are [tokens, features]: rows are laid end to end."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Mask, attend
+from .rope import rotate
+from .spec import ModelSpec
+
+Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (input, weight, bias) -> output
+
+
+class Linear(nn.Module):
+    """Several projections of one input as one matmul. `widths` names them, in the order of their rows."""
+
+    def __init__(self, inputs: int, widths: dict[str, int], bias: bool) -> None:
+        super().__init__()
+        self.widths = widths
+        self.weight = nn.Parameter(torch.empty(sum(widths.values()), inputs))
+        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
+        self.project: Projection = F.linear  # fp8 replaces this, and tensor parallelism wraps it
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x, self.weight, self.bias)
+
+
+def make_norm(spec: ModelSpec) -> nn.Module:
+    return {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[spec.norm](spec.dim, eps=spec.norm_eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.queries_per_key = spec.heads // spec.kv_heads
+        self.qkv = Linear(spec.dim, spec.qkv_widths, spec.bias)
+        self.out = Linear(spec.heads * spec.head_dim, {"out": spec.dim}, spec.bias)
+
+    def forward(self, x: Tensor, mask: Mask, rotations: Tensor | None) -> Tensor:
+        heads = self.qkv(x).unflatten(1, (-1, self.head_dim))
+        # Counted from the tensor, because a tensor-parallel rank holds only some of the heads.
+        kv_heads = heads.shape[1] // (self.queries_per_key + 2)
+        q, k, v = heads.split([kv_heads * self.queries_per_key, kv_heads, kv_heads], dim=1)
+        if rotations is not None:
+            q, k = rotate(q, rotations), rotate(k, rotations)
+        return self.out(attend(q, k, v, mask).flatten(1))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.gated = spec.activation == "swiglu"
+        self.up = Linear(spec.dim, spec.up_widths, spec.bias)
+        self.down = Linear(spec.ffn_dim, {"down": spec.dim}, spec.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gated:
+            gate, up = self.up(x).chunk(2, dim=1)
+            return self.down(F.silu(gate) * up)
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.attention_norm = make_norm(spec)
+        self.attention = Attention(spec)
+        self.ffn_norm = make_norm(spec)
+        self.ffn = FeedForward(spec)
+        self.dropout = nn.Dropout(spec.dropout)
+
+    def forward(self, x: Tensor, mask: Mask, rotations: Tensor | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), mask, rotations))
+        return x + self.dropout(self.ffn(self.ffn_norm(x)))

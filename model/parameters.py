@@ -1,0 +1,76 @@
+"""The one map between logical parameters and the tensors that store them.
+
+A logical parameter is what a paper would name: a whole Q matrix, with no padding. A stored tensor may fuse several,
+hold only a part of each, and be padded with zeros. Initialisation, checkpoints and Muon see only pieces, so none of
+them knows about layouts.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from .layers import Linear
+from .transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of the logical parameter `name`. In its stored tensor it begins at `row`, column 0."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole logical parameter
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    row: int
+
+    def narrow(self, dim: int, start: int, stop: int, row: int) -> "Piece | None":
+        """The part from `start` to `stop` along `dim`, to be stored at `row`; None if nothing lies there."""
+        start, stop = max(start, 0), min(stop, self.size[dim])
+        if start >= stop:
+            return None
+        offset, size = list(self.offset), list(self.size)
+        offset[dim] += start
+        size[dim] = stop - start
+        return replace(self, offset=tuple(offset), size=tuple(size), row=row)
+
+    def in_stored(self, stored: Tensor) -> Tensor:
+        return stored[self.row : self.row + self.size[0], *(slice(length) for length in self.size[1:])]
+
+    def in_logical(self, logical: Tensor) -> Tensor:
+        return logical[*(slice(start, start + length) for start, length in zip(self.offset, self.size, strict=True))]
+
+
+ParameterMap = dict[str, list[Piece]]  # by the stored parameter's name in its module
+Placed = Iterable[tuple[Piece, Tensor]]  # each piece with a view of its values
+
+
+def map_parameters(model: Transformer) -> ParameterMap:
+    """The pieces of a model, or a stage, that is not sharded yet."""
+    pieces: ParameterMap = {}
+    for name, parameter in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        if isinstance(module, Linear):
+            parent = path.rpartition(".")[0]
+            parts = {f"{parent}.{part}.{kind}": rows for part, rows in module.widths.items()}
+        elif module is model.head and model.spec.tie_embeddings:
+            parts = {"embedding.weight": len(parameter)}
+        else:
+            parts = {name: len(parameter)}
+        pieces[name], row = [], 0
+        for logical_name, rows in parts.items():
+            shape = (rows, *parameter.shape[1:])
+            pieces[name].append(Piece(logical_name, shape, (0,) * len(shape), shape, row))
+            row += rows
+    return pieces
+
+
+def place(pieces: Iterable[Piece], stored: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+    return ((piece, piece.in_stored(stored)) for piece in pieces)
+
+
+def placed_weights(model: Transformer) -> Placed:
+    """The weights of a model that is not sharded."""
+    for name, pieces in map_parameters(model).items():
+        yield from place(pieces, model.get_parameter(name).detach())

@@ -1,0 +1,103 @@
+"""The shape of a model, and what follows from it by arithmetic alone."""
+
+from dataclasses import dataclass
+
+from .errors import UserError, listing, require_choice, require_range
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+@dataclass
+class RopeScaling:
+    """Llama 3's stretch of the slow rotary frequencies."""
+
+    factor: float = 8.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_positions: int = 8192
+
+
+@dataclass
+class ModelSpec:
+    dim: int = 128
+    layers: int = 4
+    heads: int = 4
+    kv_heads: int = 0  # 0: as many as `heads`
+    head_dim: int = 0  # 0: dim / heads
+    ffn_dim: int = 384
+    vocab_size: int = 0  # 0: the tokenizer's
+    max_positions: int | None = None
+    norm: str = "rms"
+    norm_eps: float = 1e-5
+    positions: str = "rope"
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    activation: str = "swiglu"
+    bias: bool = False
+    tie_embeddings: bool = False
+    dropout: float = 0.0
+    init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        require_range("model", self, "dim layers heads ffn_dim max_positions rope_theta", 1)
+        require_range("model", self, "kv_heads head_dim vocab_size norm_eps init_std", 0)
+        require_range("model", self, "dropout", 0, below=1)
+        require_choice("model.norm", self.norm, ("rms", "layer"))
+        require_choice("model.positions", self.positions, ("rope", "learned"))
+        require_choice("model.activation", self.activation, ("swiglu", "gelu"))
+        if not self.head_dim and self.dim % self.heads:
+            raise UserError(
+                f"model.heads={self.heads} does not divide model.dim={self.dim}. "
+                f"Set model.head_dim, or choose model.heads from: {listing(divisors(self.dim))}."
+            )
+        self.kv_heads = self.kv_heads or self.heads
+        self.head_dim = self.head_dim or self.dim // self.heads
+        if self.heads % self.kv_heads:
+            raise UserError(
+                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
+                f"Choose model.kv_heads from: {listing(divisors(self.heads))}."
+            )
+        if self.positions == "rope" and self.head_dim % 2:
+            raise UserError(f"RoPE needs an even head size, not {self.head_dim}. Set model.head_dim to an even number.")
+        if self.positions == "learned" and self.max_positions is None:
+            raise UserError("model.positions=learned needs model.max_positions, the length of its table.")
+
+    @property
+    def qkv_widths(self) -> dict[str, int]:
+        kv_width = self.kv_heads * self.head_dim
+        return {"q": self.heads * self.head_dim, "k": kv_width, "v": kv_width}
+
+    @property
+    def up_widths(self) -> dict[str, int]:
+        return dict.fromkeys(("gate", "up") if self.activation == "swiglu" else ("up",), self.ffn_dim)
+
+    @property
+    def block_weights(self) -> int:
+        """Entries in one block's matrices."""
+        attention = sum(self.qkv_widths.values()) + self.heads * self.head_dim
+        return self.dim * (attention + sum(self.up_widths.values()) + self.ffn_dim)
+
+    @property
+    def head_weights(self) -> int:
+        return self.dim * self.vocab_size
+
+    @property
+    def parameter_count(self) -> int:
+        norm = self.dim * (2 if self.norm == "layer" else 1)
+        biases = sum(self.qkv_widths.values()) + sum(self.up_widths.values()) + 2 * self.dim if self.bias else 0
+        positions = self.dim * (self.max_positions or 0) if self.positions == "learned" else 0
+        vocabulary = self.head_weights * (1 if self.tie_embeddings else 2)
+        return self.layers * (self.block_weights + biases + 2 * norm) + norm + positions + vocabulary
+
+    def block_flops(self, seq_len: int) -> int:
+        """Per token, forward and backward. Causal attention counts at half, and recomputation not at all."""
+        return 6 * (self.block_weights + self.heads * self.head_dim * seq_len)
+
+    @property
+    def head_flops(self) -> int:
+        return 6 * self.head_weights
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return self.layers * self.block_flops(seq_len) + self.head_flops
