@@ -1,0 +1,1 @@
+"""Where it is computed: transforms that spread a model over a mesh of ranks."""

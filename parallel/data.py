@@ -1,0 +1,63 @@
+"""Data parallelism and mixed precision, through FSDP2."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from ..model.parameters import ParameterMap
+from ..model.transformer import Transformer
+from .gloo import DirectAllGather, DirectReduceScatter
+from .layout import Layout
+from .mesh import Mesh
+
+
+def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
+    """Keep this rank's rows of every parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
+    if layout.dp == 1 and dtype == torch.float32:
+        return  # FSDP would only copy
+
+    for name, stored in pieces.items():
+        share = math.ceil(len(stage.get_parameter(name)) / layout.dp_shard)
+        top = mesh.dp_shard.rank() * share
+        kept = (piece.narrow(0, top - piece.row, top + share - piece.row, max(piece.row - top, 0)) for piece in stored)
+        pieces[name] = [piece for piece in kept if piece]
+
+    # Casting inputs would round the rotary tables.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # FSDP wants one gradient dtype per unit and the vocabulary tables' is fp32, so they share a unit with nothing else.
+    # A table that serves as both embedding and head is left to the stage's own unit.
+    tied_here = stage.spec.tie_embeddings and stage.embedding and stage.head
+    tables = [] if tied_here else [table for table in (stage.embedding, stage.head) if table]
+    for module in filter(None, (*tables, stage.positions, *stage.blocks.values(), stage.norm)):
+        fully_shard(module, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
+    fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False)
+    for table in tables:
+        cast(FSDPModule, table).set_unshard_in_backward(False)  # their backward passes read no weights
+
+    for unit in _units(stage) if layout.dp > 1 else ():
+        # Gradients are summed, not averaged: ranks hold different numbers of targets.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        if mesh.device.type == "cpu":
+            unit.set_custom_all_gather(cast(Any, DirectAllGather()))
+            unit.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
+
+
+def before_backward(stage: Transformer, zero: int, last: bool) -> None:
+    """Tell FSDP what to reduce and free after this microbatch. The `last` one of a step does everything."""
+    if isinstance(stage, FSDPModule):
+        stage.set_is_last_backward(last)
+        stage.set_requires_gradient_sync(last or zero >= 2)
+        stage.set_reshard_after_backward(last or zero == 3)
+
+
+def free_gathered_weights(stage: Transformer) -> None:
+    for unit in _units(stage):
+        unit.reshard()
+
+
+def _units(stage: Transformer) -> Iterator[FSDPModule]:
+    return (module for module in stage.modules() if isinstance(module, FSDPModule))

@@ -1,0 +1,40 @@
+"""A rough, cautious estimate of a rank's memory: enough to choose defaults that fit."""
+
+from ..model.spec import ModelSpec
+from .layout import Layout, split_layers
+
+
+def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: int, itemsize: int) -> float:
+    """Peak bytes on the fullest rank. `itemsize` is that of the compute dtype."""
+    split = split_layers(spec, seq_len, layout.stages)
+    tokens = layout.micro_batch_size * seq_len / layout.tp
+    microbatches = layout.microbatches(batch_size)
+    saved = _saved_per_token(spec, layout.recompute) * tokens * itemsize
+    # The block at work holds everything, and gradients of the same size.
+    working = 2 * _saved_per_token(spec, "none") * tokens * itemsize
+
+    def on_rank(pp_rank: int) -> float:
+        stages = layout.stages_of(pp_rank)
+        blocks = sum(len(split[stage]) for stage in stages)
+        tables = (0 in stages) + (layout.stages - 1 in stages)
+        tables = min(tables, 1) if spec.tie_embeddings else tables
+        weights = (blocks * spec.block_weights + tables * spec.head_weights) / layout.tp
+        largest = max(spec.block_weights, spec.head_weights if tables else 0) / layout.tp
+
+        masters_and_moments = 12 * weights / layout.dp_shard
+        gradients = 4 * weights / (layout.dp_shard if layout.zero >= 2 else 1)
+        gathered = itemsize * (2 * largest if layout.zero == 3 else weights)
+        buffers = 12 * largest  # for reducing one gradient, or for one chunk of logits
+        in_flight = {"gpipe": microbatches, "1f1b": layout.pp - pp_rank, "interleaved": 2 * layout.pp}[layout.schedule]
+        activations = saved * blocks * (min(in_flight, microbatches) if layout.pp > 1 else 1)
+        return masters_and_moments + gradients + gathered + buffers + activations + working
+
+    return max(map(on_rank, range(layout.pp)))
+
+
+def _saved_per_token(spec: ModelSpec, recompute: str) -> int:
+    """Values that one block keeps for its backward pass."""
+    if recompute == "full":
+        return spec.dim
+    products = sum(spec.qkv_widths.values()) + spec.heads * spec.head_dim + sum(spec.up_widths.values()) + 2 * spec.dim
+    return products if recompute == "selective" else products + 2 * spec.dim + spec.ffn_dim

@@ -1,0 +1,113 @@
+"""Runs microbatches through the stages of this rank, on a schedule from torch.distributed.pipelining."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
+
+from ..model.batch import Batch
+from ..model.transformer import Transformer
+from .data import before_backward, free_gathered_weights
+from .layout import Layout
+from .mesh import Mesh
+
+SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B, "interleaved": ScheduleInterleaved1F1B}
+
+
+class _NumberedStage(nn.Module):
+    """A stage that is called with a microbatch's number, since a schedule can only hand out slices of tensors.
+
+    It also hides FSDP from the schedule, which would put off every reduction to the end of the step.
+    """
+
+    def __init__(self, stage: Transformer, microbatches: list[Batch], zero: int) -> None:
+        super().__init__()
+        self.stage = stage
+        self.microbatches = microbatches
+        self.zero = zero
+
+    def forward(self, hidden: Tensor, number: Tensor) -> Tensor:
+        index = int(number)
+        output = self.stage(self.microbatches[index], None if self.stage.embedding else hidden)
+        last = index == len(self.microbatches) - 1
+        output.register_hook(lambda _: before_backward(self.stage, self.zero, last))
+        return output
+
+
+class Pipeline:
+    """Both methods return the summed loss on a rank that holds the last stage, and zero elsewhere."""
+
+    def __init__(self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, hidden: Tensor) -> None:
+        """`stages` are by their place in the pipeline. `hidden` has the shape and dtype of what passes between them."""
+        self.stages = stages
+        self.mesh = mesh
+        self.layout = layout
+        self.hidden = hidden
+        self.microbatches: list[Batch] = []
+        self.numbered = {
+            index: _NumberedStage(stage, self.microbatches, layout.zero) for index, stage in stages.items()
+        }
+        self.schedule = None
+
+    def forward_backward(self, microbatches: Sequence[Batch]) -> Tensor:
+        """Every call must bring the same number of microbatches."""
+        self.microbatches[:] = microbatches
+        numbers = torch.arange(len(microbatches))
+        losses: list[Tensor] = []
+        if self.layout.pp == 1:
+            for number in numbers:
+                losses.append(self.numbered[0](number, number))
+                losses[-1].backward()
+        else:
+            self.schedule = self.schedule or self._make_schedule(len(microbatches))
+            # A schedule insists on an input and a target. Ours are in the microbatches, so the numbers stand in.
+            inputs = (numbers,) if 0 in self.stages else ()
+            self.schedule.step(*inputs, number=numbers, target=numbers, losses=losses, return_outputs=False)
+        return self._total(losses)
+
+    @torch.no_grad()
+    def forward(self, microbatches: Sequence[Batch]) -> Tensor:
+        """With no backward passes to interleave, each microbatch simply flows downstream."""
+        group, losses = self.mesh.pp, []
+        for batch in microbatches:
+            for index, stage in self.stages.items():
+                hidden = None
+                if not stage.embedding:
+                    hidden = torch.empty_like(self.hidden, device=self.mesh.device)
+                    dist.recv(hidden, group=group, group_src=(index - 1) % group.size())
+                output = stage(batch, hidden)
+                if stage.head:
+                    losses.append(output)
+                else:
+                    dist.send(output, group=group, group_dst=(index + 1) % group.size())
+        for stage in self.stages.values():
+            free_gathered_weights(stage)
+        return self._total(losses)
+
+    def _total(self, losses: list[Tensor]) -> Tensor:
+        if not losses:
+            return torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        return torch.stack([loss.detach() for loss in losses]).double().sum()
+
+    def _make_schedule(self, microbatches: int) -> ScheduleGPipe | Schedule1F1B | ScheduleInterleaved1F1B:
+        # Without these examples a schedule finds the shapes by a trial pass, which would add to the head's gradient.
+        number = torch.zeros(1, dtype=torch.int64)
+        hidden = self.hidden.detach().requires_grad_()
+        loss = torch.zeros((), requires_grad=True)
+        stages = [
+            PipelineStage(
+                self.numbered[index],
+                index,
+                self.layout.stages,
+                self.mesh.device,
+                input_args=(number if stage.embedding else hidden,),
+                output_args=(loss if stage.head else hidden,),
+                group=self.mesh.pp,
+            )
+            for index, stage in self.stages.items()
+        ]
+        return SCHEDULES[self.layout.schedule](
+            stages if len(stages) > 1 else stages[0], microbatches, loss_fn=lambda loss, _: loss, scale_grads=False
+        )

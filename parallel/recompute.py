@@ -1,0 +1,29 @@
+"""Activation recomputation: less memory, for some of the forward pass done twice."""
+
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+
+from ..model.transformer import Transformer
+
+_aten = torch.ops.aten
+# What `selective` keeps. It repeats only norms, activations, RoPE and gathers, which cost next to no FLOPs.
+COSTLY = [
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten._scaled_mm.default,
+    _aten._flash_attention_forward.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.shardline.document_attention.default,
+    torch.ops._c10d_functional.reduce_scatter_tensor.default,
+]
+_CONTEXTS = {"selective": partial(create_selective_checkpoint_contexts, COSTLY), "full": noop_context_fn}
+
+
+def recompute_blocks(stage: Transformer, mode: str) -> None:
+    for block in stage.blocks.values() if mode != "none" else ():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=_CONTEXTS[mode])

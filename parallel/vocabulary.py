@@ -1,0 +1,149 @@
+"""The embedding and the head, each split by vocabulary over the tensor-parallel ranks (of which there may be one).
+
+Their gradients are the largest tensors in a model, so both add theirs straight into an fp32 `weight.grad`. Autograd
+would make a whole new one for every microbatch.
+"""
+
+import math
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ..model.batch import NO_TARGET
+from ..model.spec import ModelSpec
+from ..model.transformer import Head
+from .collectives import all_gather, reduce_scatter
+
+
+def _gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad_dtype = torch.float32
+        weight.grad = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
+    return weight.grad
+
+
+def _locate(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """Each id's row in this rank's `weight` (any row, if another rank has it), and whether this rank has it."""
+    rows = ids - group.rank() * len(weight)
+    inside = rows.clamp(0, len(weight) - 1)
+    return inside, (inside == rows)[:, None]
+
+
+class ShardedEmbedding(nn.Module):
+    """From all tokens to the vectors of this rank's share of them."""
+
+    def __init__(self, weight: nn.Parameter, group: ProcessGroup) -> None:
+        super().__init__()
+        self.weight = weight
+        self.group = group
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return cast(Tensor, _Embed.apply(self.weight, tokens, self.group))
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.weight, ctx.group = weight, group
+        ctx.rows, ctx.mine = _locate(tokens, weight, group)
+        return reduce_scatter(weight.index_select(0, ctx.rows).mul_(ctx.mine), group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
+        _gradient_of(ctx.weight).index_add_(0, ctx.rows, all_gather(grads[0], ctx.group) * ctx.mine.float())
+        return None, None, None
+
+
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrite each row with exp(row - its peak). Returns the peaks and the rows' new sums."""
+    peak = logits.amax(1, keepdim=True).float()
+    powers = (logits - peak).exp()
+    logits.copy_(powers)
+    return peak, powers.sum(1, keepdim=True)
+
+
+class FusedHead(Head):
+    """The head and the cross-entropy in one, a chunk of tokens at a time. Logits are never kept, nor gathered.
+
+    A chunk's gradients are computed while its logits exist, in the forward pass. So the loss must go to `backward()`
+    unscaled: scale the gradients afterwards instead.
+    """
+
+    def __init__(self, spec: ModelSpec, weight: nn.Parameter, group: ProcessGroup) -> None:
+        nn.Module.__init__(self)
+        self.weight = weight
+        self.group = group
+        self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
+        self.exponentiate = _exponentiate
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        learning = torch.is_grad_enabled()
+        with torch.no_grad():
+            everything = all_gather(hidden.detach(), self.group)
+            gradient = torch.empty_like(everything)
+            chunks = math.ceil(len(everything) / self._chunk_tokens())
+            losses = [
+                self._chunk_loss(hidden_chunk, target_chunk, gradient_chunk if learning else None)
+                for hidden_chunk, target_chunk, gradient_chunk in zip(
+                    everything.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True
+                )
+            ]
+            loss = torch.stack(losses).sum()
+        if not learning:
+            return loss
+        return cast(Tensor, _KnownGradient.apply(hidden, reduce_scatter(gradient, self.group), loss))
+
+    def _chunk_tokens(self) -> int:
+        """Each chunk costs a pass over the weight's gradient, so a chunk of logits is at least as large as that."""
+        rows, dim = self.weight.shape
+        device = self.weight.device
+        # A GPU needs long chunks to fill its cores; a CPU is better off with ones that stay in its cache.
+        budget = torch.cuda.get_device_properties(device).total_memory // 32 if device.type == "cuda" else 2**23
+        return max(4 * dim, budget // rows) // self.weight.element_size()
+
+    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor | None) -> Tensor:
+        rows, mine = _locate(targets, self.weight, self.group)
+        rows, counted = rows[:, None], (targets != NO_TARGET)[:, None]
+        scores = self.logits(hidden)
+        scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
+        picked = scores.gather(1, rows).float()
+        peak, total = self.exponentiate(scores)
+
+        # Two numbers per token are all that the ranks exchange.
+        ours = torch.stack([peak + total.log(), picked * mine])
+        log_totals, target_logits = all_gather(ours[None], self.group).unbind(1)
+        log_total = log_totals.logsumexp(0)
+
+        if hidden_gradient is not None:
+            # The logits' gradient is `scale * scores - one_hot`. Applying `scale` to the narrow matrices beside
+            # `scores` saves a pass over the vocabulary.
+            scale = (peak - log_total).exp().clamp_min(1e-20)
+            scores.scatter_(1, rows, (((picked - log_total).exp() - mine.float()) / scale).to(scores.dtype))
+            scale *= counted
+            torch.mul(scores @ self.weight, scale, out=hidden_gradient)
+            _add_product(_gradient_of(self.weight), scores.T, torch.mul(hidden, scale, out=torch.empty_like(hidden)))
+        return ((log_total - target_logits.sum(0)) * counted).sum()
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Joins `loss` to the graph of `hidden`, given the gradient between them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, gradient: Tensor, loss: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0], None, None
