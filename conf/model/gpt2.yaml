@@ -1,0 +1,11 @@
+dim: 768
+layers: 12
+heads: 12
+ffn_dim: 3072
+vocab_size: 50257
+max_positions: 1024
+norm: layer
+positions: learned
+activation: gelu
+bias: true
+tie_embeddings: true

@@ -1,0 +1,9 @@
+dim: 576
+layers: 30
+heads: 9
+kv_heads: 3
+ffn_dim: 1536
+vocab_size: 49152
+max_positions: 8192
+rope_theta: 100000
+tie_embeddings: true

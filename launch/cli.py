@@ -1,0 +1,27 @@
+"""Picks the command. Nothing heavy is imported until it is known, so that --help answers at once."""
+
+import argparse
+import importlib
+import sys
+
+COMMANDS = {
+    "train": "train a model, starting as many ranks as the layout needs",
+    "generate": "continue generate.prompt with the model in run.dir",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "shardline",
+        description="Train Transformer language models with the same loss on every parallel layout.",
+        epilog="Settings follow the command as key=value. `shardline COMMAND --help` lists them.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    command = parser.parse_args(sys.argv[1:2]).command
+    del sys.argv[1]  # the rest is Hydra's
+
+    from ..conf.entry import run_command
+
+    run_command(lambda config: importlib.import_module(f".{command}", __package__).run(config))

@@ -1,0 +1,22 @@
+"""Gives each job of a --multirun sweep a folder of its own."""
+
+import sys
+from urllib.parse import quote
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+
+
+def job_dir(run_dir: str) -> str:
+    """In a sweep, a subfolder named after the swept values: a sweep that grows still resumes the jobs that it had."""
+    hydra = HydraConfig.get()
+    if hydra.mode != RunMode.MULTIRUN:
+        return run_dir
+    parse = OverridesParser.create().parse_override
+    typed = [argument for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-")]
+    typed += [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    swept = {override.key_or_group for override in map(parse, typed) if override.is_sweep_override()}
+    values = [line for line in hydra.overrides.task if parse(line).key_or_group in swept - {"run.dir"}]
+    # No "=" or ",": the folder must be easy to give as an override in turn.
+    return "/".join([run_dir, *(quote(value.lstrip("+").replace("=", "-"), safe="") for value in values)])

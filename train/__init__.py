@@ -1,0 +1,1 @@
+"""The run: data, the training step, optimizers, checkpoints and reporting."""

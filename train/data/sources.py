@@ -1,0 +1,103 @@
+"""Where documents come from."""
+
+import glob
+import hashlib
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from ...model.errors import UserError
+
+MAX_FILE_BYTES = 100 * 2**20  # a file is one document, and a tokenizer holds a document in memory many times over
+NOT_PLAIN_TEXT = {
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".arrow",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".zip",
+}
+
+
+class Source(Protocol):
+    def fingerprint(self) -> str: ...
+
+    def documents(self) -> Iterator[str]: ...
+
+
+class TextFiles:
+    """A file, a folder or a glob. Each file is one document."""
+
+    def __init__(self, key: str, path: str) -> None:
+        self.key = key
+        given = Path(path).expanduser()
+        matches = (
+            [given] if path and given.exists() else map(Path, glob.glob(str(given), recursive=True) if path else [])
+        )
+        self.files = sorted({file for match in matches for file in _files_in(match)})
+        if not self.files:
+            nearby = sorted(entry.name for entry in given.parent.glob("[!.]*"))[:10]
+            hint = f" {given.parent.resolve()} holds: {', '.join(nearby)}." if nearby else ""
+            raise UserError(f"{key}={path} matches no file. Give a text file, a folder of them, or a glob.{hint}")
+        for file in self.files:
+            if file.suffix.lower() in NOT_PLAIN_TEXT:
+                raise UserError(f"{key}: {file} is not plain text. Only text files can be read, one document each.")
+            if file.stat().st_size > MAX_FILE_BYTES:
+                raise UserError(
+                    f"{key}: {file} is over the limit of {MAX_FILE_BYTES >> 20} MiB for one document. "
+                    "Split it (`split -C 50m`), and give the folder."
+                )
+
+    def fingerprint(self) -> str:
+        return _digest(self._read(file) for file in self.files)
+
+    def documents(self) -> Iterator[str]:
+        return filter(str.strip, map(self._read, self.files))
+
+    def _read(self, file: Path) -> str:
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{self.key}: {file}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+        except OSError as error:
+            raise UserError(f"{self.key}: cannot read {file}: {error.strerror}.") from error
+
+
+class PythonDocs:
+    """Real text that needs no download: this Python's help topics and the top level of its standard library."""
+
+    def fingerprint(self) -> str:
+        return _digest(self.documents())
+
+    def documents(self) -> Iterator[str]:
+        from pydoc_data.topics import topics
+
+        yield from topics.values()
+        for module in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+            yield module.read_text(encoding="utf-8")
+
+
+def open_source(key: str, path: str | None) -> Source:
+    return PythonDocs() if path is None else TextFiles(key, path)
+
+
+def _files_in(match: Path) -> list[Path]:
+    if not match.is_dir():
+        return [match]
+    visible = (path for path in match.rglob("*") if not any(part[0] == "." for part in path.relative_to(match).parts))
+    return [path for path in visible if path.is_file()]
+
+
+def _digest(texts: Iterator[str]) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(hashlib.sha256(text.encode()).digest())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,84 @@
+"""The machine that a rank runs on."""
+
+import ctypes
+import os
+import platform
+import resource
+import time
+from dataclasses import dataclass
+
+import torch
+
+from ..model.errors import UserError
+
+# Dense bf16 FLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+PUBLISHED_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The same on every rank of a job."""
+
+    device_type: str
+    fast_bf16: bool
+    memory_per_rank: int
+
+
+def device_type(setting: str) -> str:
+    if setting == "cuda" and not torch.cuda.device_count():
+        raise UserError("train.device=cuda, but PyTorch sees no GPU. Set train.device=cpu, or install a CUDA build.")
+    return setting if setting != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def inspect(device: torch.device, local_ranks: int) -> Hardware:
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        return Hardware("cuda", fast_bf16=gpu.major >= 8, memory_per_rank=gpu.total_memory)
+    features = torch.cpu.get_capabilities()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Hardware("cpu", bool(features.get("avx512_bf16") or features.get("amx_bf16")), memory // local_ranks)
+
+
+def describe(device: torch.device, ranks: int) -> str:
+    kind = f"{torch.cuda.get_device_name(device)} GPU" if device.type == "cuda" else "CPU rank"
+    return f"{ranks} {kind}{'s' if ranks > 1 else ''}"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and the next step then pays a page fault for each 4 KiB."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes of tensors on a GPU; resident bytes of the process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the published rate where we know it, else that of a matmul timed now."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and dtype == torch.bfloat16:
+        for name, flops in PUBLISHED_FLOPS.items():
+            if name in torch.cuda.get_device_name(device):
+                return flops
+    size = 4096 if on_gpu else 512
+    matrix = torch.rand(size, size, device=device, dtype=dtype)
+    (matrix @ matrix)[0, 0].item()  # the first call sets the library up
+    start, products = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.1:
+        (matrix @ matrix)[0, 0].item()
+        products += 1
+    return products * 2 * size**3 / elapsed

@@ -1,0 +1,142 @@
+"""From a config to a job: everything checked, and everything that was left open chosen."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from ..conf.schema import Config
+from ..model.errors import UserError, listing
+from ..model.spec import ModelSpec, divisors
+from ..parallel.layout import RECOMPUTE_MODES, Layout, check_degrees, check_micro_batch, micro_batch_sizes
+from ..parallel.memory import estimate_memory
+from .hardware import Hardware
+
+# Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
+MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 65536}
+USABLE_MEMORY = 0.85  # the rest goes to fragmentation and to the libraries' own buffers
+# Set by `shardline train`. Ranks that meet through a file need no TCP store, which would listen on every interface.
+STORE_VARIABLE = "SHARDLINE_STORE_FILE"
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with no choice left open
+    layout: Layout
+
+    @property
+    def dir(self) -> Path:
+        assert self.config.run.dir
+        return Path(self.config.run.dir)
+
+    @property
+    def last_step(self) -> int:
+        train = self.config.train
+        return min(train.steps, train.stop_at or train.steps)
+
+
+def default_run_dir(config: Config) -> str:
+    """Named after the settings that decide the result, so that the same command finds its own run again."""
+    train = config.train
+    deciding = [
+        asdict(config.model),
+        asdict(config.optim),
+        asdict(replace(config.data, cache_dir="")),
+        [train.steps, train.batch_size, train.precision, train.seed, train.init_from],
+    ]
+    digest = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()[:10]
+    return f"runs/{config.model.layers}x{config.model.dim}-{digest}"
+
+
+def degrees(config: Config, ranks: int) -> Layout:
+    """The checked layout on `ranks` ranks, as far as that needs neither the data nor a device."""
+    parallel, train = config.parallel, config.train
+    replica = parallel.tp * parallel.pp
+    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(ranks // replica, 1), schedule=parallel.schedule)
+    check_degrees(layout, config.model, config.data.seq_len, train.batch_size)
+    if layout.ranks != ranks:
+        raise UserError(
+            f"{describe_degrees(layout)} needs {layout.ranks} ranks, but there are {ranks}. Start {layout.ranks}, "
+            f"or leave parallel.dp unset and make tp x pp one of: {listing(divisors(ranks))}."
+        )
+    if train.micro_batch_size:
+        check_micro_batch(replace(layout, micro_batch_size=train.micro_batch_size), train.batch_size)
+    if config.data.seq_len > (config.model.max_positions or config.data.seq_len):
+        raise UserError(
+            f"data.seq_len={config.data.seq_len} is longer than model.max_positions={config.model.max_positions}. "
+            "Shorten the one or raise the other."
+        )
+    return layout
+
+
+def describe_degrees(layout: Layout) -> str:
+    return f"parallel.tp={layout.tp} x parallel.pp={layout.pp} x parallel.dp={layout.dp}"
+
+
+def check_gpus(layout: Layout, local_ranks: int) -> None:
+    gpus = torch.cuda.device_count()
+    if local_ranks > gpus:
+        raise UserError(
+            f"{describe_degrees(layout)} puts {local_ranks} ranks on this machine, which has {gpus} GPU(s). "
+            f"Choose degrees whose product is one of: {listing(range(1, gpus + 1))}; or set train.device=cpu."
+        )
+
+
+def make_job(config: Config, layout: Layout, hardware: Hardware, tokenizer_size: int) -> Job:
+    model = _fit_vocabulary(config.model, tokenizer_size)
+    precision = config.train.precision
+    if precision == "auto":
+        precision = "bf16" if hardware.fast_bf16 else "fp32"
+    layout = _fastest_that_fits(config, model, layout, hardware, itemsize=4 if precision == "fp32" else 2)
+    optim = config.optim
+    resolved = replace(
+        config,
+        model=model,
+        parallel=replace(config.parallel, dp=layout.dp, zero=layout.zero, recompute=layout.recompute),
+        train=replace(
+            config.train, precision=precision, device=hardware.device_type, micro_batch_size=layout.micro_batch_size
+        ),
+        optim=replace(
+            optim,
+            # Follows published rates, which fall with width: about 1e-3 at dim 768 and 3e-4 at 4,096.
+            lr=float(f"{3e-3 * (128 / model.dim) ** (2 / 3):.2g}") if optim.lr is None else optim.lr,
+            warmup_steps=min(config.train.steps // 20, 2000) if optim.warmup_steps is None else optim.warmup_steps,
+        ),
+        run=replace(config.run, dir=str(Path(config.run.dir or default_run_dir(config)).expanduser())),
+    )
+    return Job(resolved, layout)
+
+
+def _fit_vocabulary(model: ModelSpec, tokenizer_size: int) -> ModelSpec:
+    if 0 < model.vocab_size < tokenizer_size:
+        raise UserError(
+            f"data.tokenizer has {tokenizer_size} tokens, but model.vocab_size={model.vocab_size}. "
+            f"Set model.vocab_size={tokenizer_size}, or choose the model's own tokenizer."
+        )
+    return replace(model, vocab_size=model.vocab_size or tokenizer_size)
+
+
+def _fastest_that_fits(config: Config, model: ModelSpec, layout: Layout, hardware: Hardware, itemsize: int) -> Layout:
+    """Choose what the user left open of recomputation, zero and micro-batch. Failing all, the leanest."""
+    seq_len, batch_size = config.data.seq_len, config.train.batch_size
+    valid = micro_batch_sizes(layout, batch_size)
+    most_rows = MICROBATCH_TOKENS[hardware.device_type] * layout.tp // seq_len
+    if layout.pp > 1:
+        # The pipeline idles for pp - 1 microbatches of every step.
+        most_rows = min(most_rows, batch_size // (layout.dp * 8 * (layout.pp - 1)))
+    sizes = [size for size in reversed(valid) if size <= most_rows] or valid[:1]
+
+    candidates = [
+        replace(layout, recompute=recompute, zero=zero, micro_batch_size=size)
+        for recompute, zero, size in product(
+            RECOMPUTE_MODES if config.parallel.recompute is None else [config.parallel.recompute],
+            ((1, 2, 3) if layout.dp > 1 else (1,)) if config.parallel.zero is None else [config.parallel.zero],
+            sizes if config.train.micro_batch_size is None else [config.train.micro_batch_size],
+        )
+    ]
+    budget = USABLE_MEMORY * hardware.memory_per_rank
+    fitting = (each for each in candidates if estimate_memory(model, each, seq_len, batch_size, itemsize) <= budget)
+    return next(fitting, candidates[-1])

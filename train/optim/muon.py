@@ -1,0 +1,48 @@
+"""Muon: momentum, orthogonalised matrix by matrix, and scaled to the size of AdamW's update.
+
+Each logical matrix is orthogonalised whole, so the update is the same on every layout.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...conf.schema import OptimConfig
+from ...parallel.matrices import MatrixExchange
+from ...parallel.mesh import Mesh
+from ...parallel.shards import Shard
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+ADAMW_RMS = 0.2
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Move the singular values of each of [batch, rows, columns] close to 1."""
+    a, b, c = NEWTON_SCHULZ
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-20)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon:
+    def __init__(self, shards: list[Shard], config: OptimConfig, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.config = config
+        self.dtype = dtype
+        self.state = {"momentum": {shard: torch.zeros_like(shard.weight) for shard in shards}}
+        self.exchange = MatrixExchange(shards, mesh)
+
+    def step(self, lr: float, gradient_scale: float, updates: int) -> None:
+        beta = self.config.momentum
+        for shard, momentum in self.state["momentum"].items():
+            momentum.mul_(beta).add_(shard.gradient, alpha=gradient_scale)
+            # Nesterov's look-ahead overwrites the gradient. Its scale does not matter: orthogonalising removes it.
+            shard.gradient.add_(momentum, alpha=beta / gradient_scale)
+            shard.weight.mul_(1 - lr * self.config.weight_decay)
+        for shard, piece, update in self.exchange.transform_gradients(orthogonalise, self.dtype):
+            piece.in_stored(shard.weight).add_(update, alpha=-lr * ADAMW_RMS * math.sqrt(max(piece.shape)))

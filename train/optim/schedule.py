@@ -1,0 +1,18 @@
+"""The learning rate, as a function of the step alone."""
+
+import math
+
+from ...conf.schema import OptimConfig
+
+
+def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    """`step` counts from 1. The rate peaks at the last warm-up step, and reaches its floor at the last step."""
+    assert config.lr is not None and config.warmup_steps is not None
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    if config.schedule == "cosine":
+        height = (1 + math.cos(math.pi * (step - config.warmup_steps) / (steps - config.warmup_steps))) / 2
+    else:  # warm-up, stable, then a straight decay
+        decay_steps = min(config.decay_fraction * steps, steps - config.warmup_steps)
+        height = min((steps - step) / decay_steps, 1) if decay_steps else 1
+    return config.lr * (config.final_lr_fraction + (1 - config.final_lr_fraction) * height)

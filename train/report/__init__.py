@@ -1,0 +1,1 @@
+"""Where a run shows its numbers: the terminal, metrics.jsonl, a plot and wandb."""
