@@ -1,0 +1,1 @@
+"""Benchmarks of shardline against its peers. Run from the repository root."""

@@ -1,0 +1,1 @@
+"""One program per peer. Each trains the jobs named on its command line."""

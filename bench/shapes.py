@@ -1,0 +1,133 @@
+"""What is trained, on which layouts, and the settings that each peer may choose from."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.pp
+
+
+LAYOUTS = {"single": Layout(), "dp2": Layout(dp=2), "tp2": Layout(tp=2), "pp2": Layout(pp=2)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One way to run a peer."""
+
+    micro_batch: int
+    loss_chunks: int = 1  # for the peers that can compute the head and loss in pieces
+    compile: bool = True
+
+    def __str__(self) -> str:
+        chunks = f", {self.loss_chunks} loss chunks" if self.loss_chunks > 1 else ""
+        return f"micro-batch {self.micro_batch}{chunks}{'' if self.compile else ', eager'}"
+
+
+# layout -> peer -> settings to try; the fastest is reported
+Candidates = dict[str, dict[str, list[Settings]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    preset: str = "tiny"  # shardline's `model=`; all but gpt2 are Llamas
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn_dim: int
+    vocab_size: int
+    tied: bool = False
+    seq_len: int
+    rows: int  # per step, over all ranks
+    candidates: Candidates = field(default_factory=dict)
+
+    @property
+    def is_llama(self) -> bool:
+        return self.preset != "gpt2"
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.rows * self.seq_len
+
+    @property
+    def block_flops(self) -> int:
+        """Per token, forward and backward. Causal attention counts at half."""
+        kv_dim = self.dim // self.heads * self.kv_heads
+        weights = self.dim * (2 * self.dim + 2 * kv_dim + (3 if self.is_llama else 2) * self.ffn_dim)
+        return 6 * weights + 6 * self.seq_len * self.dim
+
+    @property
+    def head_flops(self) -> int:
+        return 6 * self.dim * self.vocab_size
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.layers * self.block_flops + self.head_flops
+
+
+def _cpu_candidates(rows: int) -> Candidates:
+    """A rank's whole share in one pass spares communication; one row at a time stays in cache."""
+    share = rows // 2
+    data_parallel = [Settings(size) for size in sorted({share, 1})]
+    return {
+        "dp2": {
+            "transformers": data_parallel,
+            "deepspeed": data_parallel,
+            # Its FSDP reduces gradients after every microbatch, so accumulation only adds traffic.
+            "torchtitan": [Settings(share), Settings(share, loss_chunks=8)],
+        },
+        "tp2": {"torchtitan": [Settings(rows), Settings(rows, loss_chunks=8), Settings(max(1, rows // 4))]},
+        "pp2": {"torchtitan": [Settings(size) for size in sorted({1, max(1, rows // 4)})]},
+    }
+
+
+SHAPES = {
+    "reference": Shape(
+        dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=49152, seq_len=512, rows=8,
+        candidates=_cpu_candidates(rows=8),
+    ),
+    "deep": Shape(
+        dim=256, layers=24, heads=4, kv_heads=2, ffn_dim=704, vocab_size=2048, seq_len=256, rows=8,
+        candidates=_cpu_candidates(rows=8),
+    ),
+    "long": Shape(
+        dim=256, layers=4, heads=4, kv_heads=2, ffn_dim=704, vocab_size=4096, seq_len=2048, rows=4,
+        candidates=_cpu_candidates(rows=4),
+    ),
+    "llama3_1b": Shape(
+        preset="llama3_1b", dim=2048, layers=16, heads=32, kv_heads=8, ffn_dim=8192, vocab_size=128256, tied=True,
+        seq_len=4096, rows=16,
+        candidates={
+            "single": {
+                "transformers": [Settings(4)],
+                # Eager goes last: Liger's model patch cannot be undone within a process.
+                "liger": [Settings(4, loss_chunks=2), Settings(4, loss_chunks=2, compile=False)],
+                "deepspeed": [Settings(4), Settings(8)],
+                "torchtitan": [Settings(4)],
+            }
+        },
+    ),
+    "gpt2": Shape(
+        preset="gpt2", dim=768, layers=12, heads=12, kv_heads=12, ffn_dim=3072, vocab_size=50257, tied=True,
+        seq_len=1024, rows=128,
+        candidates={
+            "single": {
+                "transformers": [Settings(64)],
+                "liger": [Settings(64, loss_chunks=4)],
+                "deepspeed": [Settings(64), Settings(128)],
+            }
+        },
+    ),
+    # Only for checking that every trainer starts.
+    "smoke": Shape(
+        dim=64, layers=2, heads=4, kv_heads=2, ffn_dim=192, vocab_size=512, seq_len=64, rows=4,
+        candidates=_cpu_candidates(rows=4),
+    ),
+}  # fmt: skip

@@ -1,0 +1,189 @@
+"""Time to the validation loss that transformers + accelerate reaches with AdamW, on real text.
+
+Every run is a complete schedule. Each contender's learning rate is swept on the first seed; its time on a seed is
+interpolated between its longest schedule that misses that seed's target and its shortest one that reaches it.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from . import corpus, machine
+from .job import Job, add_shared_arguments
+from .report import print_table
+from .runner import Runner
+from .shapes import LAYOUTS, Settings, Shape
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: Shape
+    layout: str
+    steps: int  # of the baseline
+    val_rows: int
+    first_lr: dict[str, float]  # by optimizer; the sweep walks from here
+
+
+PRESETS = {
+    "cpu": Preset(
+        Shape(dim=128, layers=4, heads=4, kv_heads=2, ffn_dim=384, vocab_size=1024, seq_len=128, rows=16),
+        layout="dp2", steps=150, val_rows=256, first_lr={"adamw": 3e-3, "muon": 1.2e-2},
+    ),
+    "cuda": Preset(
+        Shape(dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=8192, seq_len=1024, rows=32),
+        layout="single", steps=500, val_rows=256, first_lr={"adamw": 1.5e-3, "muon": 3e-3},
+    ),
+}  # fmt: skip
+BASELINE = "transformers-adamw"
+CONTENDERS = [BASELINE, "shardline-muon", "shardline-adamw", "transformers-muon"]
+LENGTHS = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4]  # of a schedule, as fractions of the baseline's
+SWEEP_LENGTH = {"adamw": 1.0, "muon": 0.5}  # near where each is expected to reach the target
+MAX_SWEEP_MOVES = 4
+
+
+@dataclass(frozen=True)
+class Score:
+    steps: float
+    val_loss: float
+    train_seconds: float  # the first step, which compiles, counted as a typical one
+    wall_seconds: float  # of the whole process: start-up, compilation from a warm cache, and validation too
+
+
+FAILED = Score(math.nan, math.inf, math.nan, math.nan)
+
+
+class Race:
+    def __init__(self, template: Job, runner: Runner) -> None:
+        self.template = template
+        self.runner = runner
+        self.scores: dict[tuple[str, float, int, float], Score] = {}
+
+    def job(self, contender: str, lr: float, seed: int, steps: int) -> Job:
+        trainer, optimizer = contender.split("-")
+        return replace(self.template, trainer=trainer, optimizer=optimizer, lr=lr, seed=seed, steps=steps)
+
+    def score(self, contender: str, lr: float, seed: int, length: float) -> Score:
+        key = contender, lr, seed, length
+        if key not in self.scores:
+            self.scores[key] = self._run(contender, self.job(contender, lr, seed, round(length * self.template.steps)))
+        return self.scores[key]
+
+    def _run(self, contender: str, job: Job) -> Score:
+        [outcome] = self.runner.run(job)
+        val_loss = math.nan if outcome.error else outcome.metrics[-1]["val_loss"]
+        result = f"FAILED: {outcome.error}" if outcome.error else f"validation loss {val_loss:.4f}"
+        print(f"{contender} lr {job.lr:g} seed {job.seed} {job.steps} steps: {result}", flush=True)
+        if not math.isfinite(val_loss):
+            return FAILED
+        seconds = [job.shape.tokens_per_step / step["tokens_per_s"] for step in outcome.metrics[1:]]
+        return Score(job.steps, val_loss, sum(seconds) + statistics.median(seconds), outcome.wall_seconds)
+
+    def sweep(self, contender: str, lr: float, seed: int, length: float) -> float:
+        """Walks by factors of two to a learning rate that beats both its neighbours."""
+        for _ in range(MAX_SWEEP_MOVES):
+            best = min([lr, lr / 2, lr * 2], key=lambda rate: self.score(contender, rate, seed, length).val_loss)
+            if best == lr:
+                break
+            lr = best
+        return lr
+
+    def reach(self, contender: str, lr: float, seed: int, length: float, target: float) -> Score | None:
+        """Tries shorter or longer schedules, from `length`, until two bracket the target."""
+
+        def at(index: int) -> Score:
+            return self.score(contender, lr, seed, LENGTHS[index])
+
+        index = LENGTHS.index(length)
+        while at(index).val_loss > target:
+            index += 1
+            if index == len(LENGTHS):
+                return None
+        while index > 0 and at(index - 1).val_loss <= target:
+            index -= 1
+        return at(index) if index == 0 or at(index - 1) is FAILED else interpolate(at(index - 1), at(index), target)
+
+
+def interpolate(missed: Score, reached: Score, target: float) -> Score:
+    """Linearly. Loss is convex in the length of the schedule, so this errs towards a longer time."""
+    weight = (missed.val_loss - target) / (missed.val_loss - reached.val_loss)
+    return Score(**{key: value + weight * (getattr(reached, key) - value) for key, value in asdict(missed).items()})
+
+
+def summarise(contender: str, lr: float, scores: list[Score | None], baselines: list[Score]) -> dict[str, str]:
+    cells = {"contender": contender, "lr": f"{lr:g}"}
+    for field, title in {"steps": "steps", "train_seconds": "training s", "wall_seconds": "wall s"}.items():
+        values = [getattr(score, field) if score else math.inf for score in scores]
+        ratio = sum(values) / sum(getattr(baseline, field) for baseline in baselines)
+        cells[f"{title} by seed"] = ", ".join(f"{value:.1f}" if math.isfinite(value) else "-" for value in values)
+        cells[f"{title} ratio"] = f"{ratio:.2f}x" if math.isfinite(ratio) else "not reached"
+    return cells
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.time_to_loss", description=__doc__)
+    add_shared_arguments(parser, output="time_to_loss.json")
+    parser.add_argument("--corpus", type=Path, help="text file or folder; default: Python's manual and sources")
+    parser.add_argument("--steps", type=int, help="of the baseline; default: the device's preset")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--contenders", nargs="*", choices=CONTENDERS[1:], default=CONTENDERS[1:])
+    return parser.parse_args()
+
+
+def compete(args: argparse.Namespace, preset: Preset, race: Race) -> list[dict[str, str]]:
+    table: list[dict[str, str]] = []
+    baselines: list[Score] = []
+    for contender in [BASELINE, *args.contenders]:
+        optimizer = contender.split("-")[1]
+        lr, length = preset.first_lr[optimizer], SWEEP_LENGTH[optimizer]
+        [trial] = race.runner.run(race.job(contender, lr, args.seeds[0], steps=2))  # also fills the caches
+        if trial.error:
+            print(f"{contender} FAILED: {trial.error}", flush=True)
+            if contender == BASELINE:
+                raise SystemExit("Without the baseline there is no target.")
+            continue
+        lr = race.sweep(contender, lr, args.seeds[0], length)
+        if contender == BASELINE:
+            baselines = [race.score(contender, lr, seed, 1.0) for seed in args.seeds]
+            scores: list[Score | None] = [*baselines]
+        else:
+            targets = zip(args.seeds, baselines, strict=True)
+            scores = [race.reach(contender, lr, seed, length, baseline.val_loss) for seed, baseline in targets]
+        table.append(summarise(contender, lr, scores, baselines))
+        keys = ["contender", "lr", "seed", "length"]
+        runs = [dict(zip(keys, key, strict=True)) | asdict(score) for key, score in race.scores.items()]
+        args.output.write_text(
+            json.dumps({"precision": race.template.precision, "runs": runs, "table": table}, indent=1)
+        )
+    print("\nTarget by seed:", ", ".join(f"{baseline.val_loss:.4f}" for baseline in baselines), end="\n\n")
+    return table
+
+
+def main() -> None:
+    args = parse_arguments()
+    machine.confine(args.device)
+    preset = PRESETS[args.device]
+    shape, layout, steps = preset.shape, LAYOUTS[preset.layout], args.steps or preset.steps
+    with tempfile.TemporaryDirectory() as data:
+        train_tokens = (round(LENGTHS[-1] * steps) + 1) * shape.tokens_per_step
+        corpus.write_text(Path(data), args.corpus, shape.vocab_size, train_tokens, preset.val_rows * shape.seq_len)
+        template = Job(
+            trainer="transformers",
+            shape=shape,
+            layout=layout,
+            device=args.device,
+            precision=args.precision or machine.default_precision(args.device),
+            steps=steps,
+            data=Path(data),
+            settings=Settings(micro_batch=shape.rows // layout.dp),
+            validate=True,
+            overrides=tuple(args.overrides),
+        )
+        print_table(compete(args, preset, Race(template, Runner(args.output, args.timeout))))
+
+
+if __name__ == "__main__":
+    main()
