@@ -1,0 +1,115 @@
+"""The promise: every layout computes what the plain model does."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.parallel.layout import Layout
+
+from ..samples import GPT2, LLAMA, TIED, relative_error
+from .harness import Case, assemble, train_plain, train_sharded
+
+
+def layout(tp=1, pp=1, dp=1, micro_batch_size=2, **rest):
+    return Layout(tp=tp, pp=pp, dp=dp, micro_batch_size=micro_batch_size, **rest)
+
+
+GRIDS = {
+    "one": layout(),
+    "tp2": layout(tp=2),
+    "pp2": layout(pp=2),
+    "dp2": layout(dp=2),
+    "tp2-pp2": layout(tp=2, pp=2),
+    "tp2-dp2": layout(tp=2, dp=2),
+    "pp2-dp2": layout(pp=2, dp=2),
+    "tp2-pp2-dp2": layout(tp=2, pp=2, dp=2),
+}
+HEAVY_HEAD = replace(TIED, vocab_size=2001)  # outweighs the blocks, so the last stage has none
+
+CASES = {
+    **{f"{name}-untied": Case(LLAMA, grid) for name, grid in GRIDS.items()},
+    **{f"{name}-tied": Case(TIED, grid) for name, grid in GRIDS.items()},
+    "gpt2-tp2-pp2-dp2": Case(GPT2, GRIDS["tp2-pp2-dp2"]),
+    "gpt2-tp4-with-a-rank-of-only-padding": Case(GPT2, layout(tp=4)),
+    "zero0-tp2-dp2": Case(TIED, layout(tp=2, dp=2, zero=0)),
+    "zero0-pp2-dp2": Case(TIED, layout(pp=2, dp=2, zero=0)),
+    "zero2-dp2": Case(LLAMA, layout(dp=2, zero=2)),
+    "zero2-pp2-dp2-gpipe": Case(TIED, layout(pp=2, dp=2, zero=2, schedule="gpipe")),
+    "zero3-dp4": Case(GPT2, layout(dp=4, zero=3, micro_batch_size=1)),
+    "zero3-pp2-dp2": Case(LLAMA, layout(pp=2, dp=2, zero=3, micro_batch_size=1)),
+    "gpipe-one-microbatch": Case(TIED, layout(pp=2, schedule="gpipe", micro_batch_size=8)),
+    "interleaved-pp2-dp2": Case(TIED, layout(pp=2, dp=2, schedule="interleaved", micro_batch_size=1)),
+    "pp3": Case(TIED, layout(pp=3)),
+    "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
+    "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
+    "no-document-mask": Case(LLAMA, GRIDS["tp2-pp2"], documents=False),
+    "recompute-selective": Case(LLAMA, layout(tp=2, dp=2, recompute="selective")),
+    "recompute-full": Case(GPT2, layout(pp=2, dp=2, zero=3, recompute="full")),
+    "muon-one": Case(LLAMA, layout(), optimizer="muon"),
+    "muon-zero0": Case(GPT2, layout(tp=2, dp=2, zero=0), optimizer="muon"),
+    "muon-head-alone": Case(HEAVY_HEAD, layout(pp=2), optimizer="muon"),
+    "muon-tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], optimizer="muon"),
+    "compiled-one": Case(LLAMA, layout(), compile=True),
+    "compiled-dp2": Case(LLAMA, layout(dp=2, zero=3), compile=True),
+    "compiled-pp2": Case(TIED, layout(pp=2), compile=True),
+    "compiled-tp2-pp2": Case(LLAMA, GRIDS["tp2-pp2"], compile=True),
+    "compiled-tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], compile=True),
+    "compiled-gpt2-tp2-dp2": Case(GPT2, GRIDS["tp2-dp2"], compile=True, documents=False),
+    "compiled-recompute-selective": Case(LLAMA, layout(tp=2, recompute="selective"), compile=True),
+    "compiled-recompute-full": Case(LLAMA, layout(recompute="full"), compile=True),
+}
+
+
+def gradient_errors(records, plain):
+    gradients, expected = assemble(each for record in records for each in record.gradients), assemble(plain.gradients)
+    assert gradients.keys() == expected.keys()
+    # The floor is for the key bias, whose true gradient is zero: softmax ignores a shift that all keys share.
+    floors = {name: 1e-2 if name.endswith("k.bias") else 0 for name in expected}
+    return {name: relative_error(gradients[name], expected[name], floors[name]) for name in expected}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_layout_matches_the_plain_model(run_on, case):
+    records, plain = run_on(case.layout.ranks, train_sharded, case), train_plain(case)
+
+    initial = assemble(each for record in records for each in record.initial)
+    np.testing.assert_equal(initial, assemble(plain.initial))
+
+    logits = np.full_like(plain.logits, np.nan)
+    for rows, columns, values in (each for record in records for each in record.logits):
+        logits[rows, :, columns] = values
+    assert relative_error(logits, plain.logits) < 1e-5
+
+    for name, error in gradient_errors(records, plain).items():
+        assert error < 1e-5, name
+
+    for record in records:
+        assert record.losses[0] == pytest.approx(plain.losses[0], rel=1e-5)
+        assert record.grad_norms[0] == pytest.approx(plain.grad_norms[0], rel=1e-5)
+        assert record.losses == pytest.approx(plain.losses, abs=1e-4, rel=0)
+        assert record.val_loss == pytest.approx(plain.val_loss, abs=1e-4, rel=0)
+    assert plain.losses[-1] < plain.losses[0] - 0.2
+
+    # Tied and replicated copies are still equal to the bit, or this fails.
+    assert assemble(each for record in records for each in record.final).keys() == initial.keys()
+
+
+BF16_CASES = {
+    "one": Case(TIED, layout(), precision="bf16"),
+    "one-pass": Case(LLAMA, layout(micro_batch_size=8), precision="bf16", optimizer="muon"),
+    "compiled-one": Case(TIED, layout(), precision="bf16", compile=True),
+    "compiled-gpt2": Case(GPT2, layout(recompute="selective"), precision="bf16", compile=True, documents=False),
+    "zero3-dp2": Case(LLAMA, layout(dp=2, zero=3), precision="bf16"),
+    "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),
+}
+
+
+@pytest.mark.parametrize("case", BF16_CASES.values(), ids=BF16_CASES)
+def test_bf16_stays_near_fp32(run_on, case):
+    records, plain = run_on(case.layout.ranks, train_sharded, case), train_plain(case)
+    # bf16 keeps 8 bits, so each rounding is up to 0.4%, and a gradient has passed through dozens.
+    for name, error in gradient_errors(records, plain).items():
+        assert error < 0.05, name
+    assert records[0].losses == pytest.approx(plain.losses, abs=0.01, rel=0)
+    assemble(each for record in records for each in record.final)

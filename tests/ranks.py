@@ -1,0 +1,68 @@
+"""Worker processes that stay alive between tests, because starting one costs more than most cases do."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT_SECONDS = 400
+
+
+def _serve(connection, rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    for store, ranks, device_type, function, args in iter(connection.recv, None):
+        try:
+            device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+            if device_type == "cuda":
+                torch.cuda.set_device(device)
+            backend = "nccl" if device_type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+            result = function(device, *args)
+            dist.barrier()
+            dist.destroy_process_group()
+            torch.compiler.reset()
+            connection.send((result, None))
+        except BaseException:
+            connection.send((None, traceback.format_exc()))
+
+
+class Ranks:
+    def __init__(self):
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["shardline.train.trainer"])
+        self.workers = []
+
+    def run(self, ranks, device_type, function, *args):
+        """Each rank's result of `function(device, *args)`."""
+        while len(self.workers) < ranks:
+            ours, theirs = self.context.Pipe()
+            process = self.context.Process(target=_serve, args=(theirs, len(self.workers)))
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        connections = [connection for _, connection in self.workers[:ranks]]
+        results = {}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for connection in connections:
+                    connection.send((f"{folder}/store", ranks, device_type, function, args))
+                while waiting := [connection for connection in connections if connection not in results]:
+                    ready = wait(waiting, TIMEOUT_SECONDS)
+                    assert ready, "the ranks hang"
+                    results[ready[0]], error = ready[0].recv()
+                    assert not error, f"rank {connections.index(ready[0])} failed:\n{error}"
+            except BaseException:
+                self.close()  # the others may be stuck in a collective
+                raise
+        return [results[connection] for connection in connections]
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers.clear()
