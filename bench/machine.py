@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -58,7 +57,7 @@ def _time_matmul(device: str, precision: str) -> tuple[str, float]:
         torch.get_device_module(device).synchronize()
         seconds.append((time.perf_counter() - start) / repeats)
     cpu = "".join(re.findall(r"model name\s*: (.*)", _cpuinfo())[:1]) or "CPU"
-    return torch.cuda.get_device_name() if device == "cuda" else cpu, 2 * size**3 / statistics.median(seconds)
+    return torch.cuda.get_device_name() if device == "cuda" else cpu, 2 * size**3 / min(seconds)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .job import Job
 
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -95,6 +97,7 @@ class Runner:
 
 def _shardline_command(job: Job, run_dir: Path) -> list[str]:
     shape = job.shape
+    whole_val_rows = (len(np.load(job.data / "val.npy")) - 1) // shape.seq_len  # the ones that the peers evaluate
     config = {
         "model": shape.preset,
         "model.dim": shape.dim,
@@ -123,7 +126,7 @@ def _shardline_command(job: Job, run_dir: Path) -> list[str]:
         "optim.lr": job.lr,
         "optim.warmup_steps": job.warmup_steps,
         "eval.every": job.steps,
-        "eval.max_rows": 2**30 if job.validate else job.layout.ranks,
+        "eval.max_rows": whole_val_rows if job.validate else job.layout.ranks,
         "checkpoint.enabled": "false",
         "run.dir": run_dir,
     }
