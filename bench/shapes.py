@@ -104,12 +104,13 @@ SHAPES = {
     "llama3_1b": Shape(
         preset="llama3_1b", dim=2048, layers=16, heads=32, kv_heads=8, ffn_dim=8192, vocab_size=128256, tied=True,
         seq_len=4096, rows=16,
+        # Without recomputation, 8 rows would take about all of an H100's memory.
         candidates={
             "single": {
                 "transformers": [Settings(4)],
                 # Eager goes last: Liger's model patch cannot be undone within a process.
                 "liger": [Settings(4, loss_chunks=2), Settings(4, loss_chunks=2, compile=False)],
-                "deepspeed": [Settings(4), Settings(8)],
+                "deepspeed": [Settings(4)],
                 "torchtitan": [Settings(4)],
             }
         },
@@ -119,9 +120,9 @@ SHAPES = {
         seq_len=1024, rows=128,
         candidates={
             "single": {
-                "transformers": [Settings(64)],
+                "transformers": [Settings(32)],
                 "liger": [Settings(64, loss_chunks=4)],
-                "deepspeed": [Settings(64), Settings(128)],
+                "deepspeed": [Settings(32), Settings(64)],
             }
         },
     ),

@@ -30,6 +30,11 @@ class CausalLM(nn.Module):
             )
         body = self.model.base_model
         self.blocks = list(body.layers if job.shape.is_llama else body.h)
+        if job.shape.is_llama:
+            # shardline's initial scale, as in GPT-2: the contenders of a race should start from the same model.
+            for block in self.blocks:
+                for residual in block.self_attn.o_proj, block.mlp.down_proj:
+                    residual.weight.data /= math.sqrt(2 * job.shape.layers)
         if job.peer_settings.compile:
             for module in [*self.blocks, body.norm if job.shape.is_llama else body.ln_f]:
                 module.compile(dynamic=False)
@@ -68,6 +73,7 @@ def _config(shape: Shape) -> transformers.PretrainedConfig:
             num_key_value_heads=shape.kv_heads,
             intermediate_size=shape.ffn_dim,
             max_position_embeddings=shape.seq_len,
+            rms_norm_eps=1e-5,
             vocab_size=vocab_size,
             tie_word_embeddings=shape.tied,
         )
