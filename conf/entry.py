@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, NoReturn, cast
 
 import hydra
@@ -21,8 +21,11 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from ..model.errors import UserError, listing
 from .schema import Config
 
-# As a plain dict, the schema takes any value and any key. `_typed` checks them, and gives better messages than Hydra.
-ConfigStore.instance().store("shardline_schema", OmegaConf.to_container(OmegaConf.structured(Config)))
+# From the sections' classes. An instance would have derived some of its values from the defaults of the others.
+SCHEMA = OmegaConf.structured(Config(**{section.name: cast(Any, section.type) for section in fields(Config)}))
+DEFAULTS = cast(dict[str, Any], OmegaConf.to_container(SCHEMA))
+# Hydra gets them untyped, so that `_typed` is the one place that checks, however a config was put together.
+ConfigStore.instance().store("shardline_schema", DEFAULTS)
 
 
 class _Presets(SearchPathPlugin):
@@ -77,7 +80,7 @@ def _escaped(value: Any) -> Any:
 
 
 def _typed(composed: DictConfig) -> Config:
-    return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
+    return cast(Config, OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed)))
 
 
 def _explain(error: BaseException) -> str:
@@ -89,11 +92,11 @@ def _explain(error: BaseException) -> str:
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError):
         key = str(cause.full_key)
-        known = [name for name, _ in flatten(asdict(Config()))]
+        known = [name for name, _ in flatten(DEFAULTS)]
         siblings = [name for name in known if name.startswith(key.split(".")[0] + ".")]
         close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
         guess = f" Did you mean {close[0]}?" if close else ""
-        return f"There is no setting {key}.{guess} Choose from: {listing(siblings or asdict(Config()))}."
+        return f"There is no setting {key}.{guess} Choose from: {listing(siblings or DEFAULTS)}."
     if isinstance(cause, OmegaConfBaseException):
         return f"{cause.full_key}: {str(cause).splitlines()[0]}."
     return str(error)

@@ -3,7 +3,7 @@
 None means that the run chooses: see train/job.py.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..model.errors import require_choice, require_range
 from ..model.spec import ModelSpec
@@ -132,13 +132,13 @@ class GenerateConfig:
 
 @dataclass
 class Config:
-    model: ModelSpec = field(default_factory=ModelSpec)
-    data: DataConfig = field(default_factory=DataConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    run: RunConfig = field(default_factory=RunConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
-    generate: GenerateConfig = field(default_factory=GenerateConfig)
+    model: ModelSpec
+    data: DataConfig
+    parallel: ParallelConfig
+    train: TrainConfig
+    optim: OptimConfig
+    run: RunConfig
+    checkpoint: CheckpointConfig
+    eval: EvalConfig
+    wandb: WandbConfig
+    generate: GenerateConfig

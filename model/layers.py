@@ -1,5 +1,6 @@
 """The block that every model family is built from. Activations are [tokens, features]: rows are laid end to end."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -31,6 +32,14 @@ def make_norm(spec: ModelSpec) -> nn.Module:
     return {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[spec.norm](spec.dim, eps=spec.norm_eps)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """GPT-2's tanh form."""
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    # The same function, since 1 + tanh(u) = 2 sigmoid(2u). Inductor's tanh is slow enough to limit the kernel.
+    return x * torch.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
 class Attention(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -60,7 +69,7 @@ class FeedForward(nn.Module):
         if self.gated:
             gate, up = self.up(x).chunk(2, dim=1)
             return self.down(F.silu(gate) * up)
-        return self.down(F.gelu(self.up(x), approximate="tanh"))
+        return self.down(gelu(self.up(x)))
 
 
 class Block(nn.Module):

@@ -10,4 +10,4 @@ def compile_stage(stage: Transformer) -> None:
     for module in filter(None, (*stage.blocks.values(), stage.norm)):
         module.forward = torch.compile(module.forward, fullgraph=True)
     if isinstance(stage.head, FusedHead):
-        stage.head.exponentiate = torch.compile(stage.head.exponentiate, fullgraph=True, dynamic=False)
+        stage.head.exponentiate_on_cpu = torch.compile(stage.head.exponentiate_on_cpu, fullgraph=True, dynamic=False)

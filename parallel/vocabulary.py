@@ -52,16 +52,16 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
-        _gradient_of(ctx.weight).index_add_(0, ctx.rows, all_gather(grads[0], ctx.group) * ctx.mine.float())
+        _gradient_of(ctx.weight).index_add_(0, ctx.rows, (all_gather(grads[0], ctx.group) * ctx.mine).float())
         return None, None, None
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with exp(row - its peak). Returns the peaks and the rows' new sums."""
-    peak = logits.amax(1, keepdim=True).float()
-    powers = (logits - peak).exp()
+    """Overwrite each row with exp(row - shift), for a shift that avoids overflow. Returns the shifts and new sums."""
+    shift = logits.amax(1, keepdim=True).float()
+    powers = (logits - shift).exp()
     logits.copy_(powers)
-    return peak, powers.sum(1, keepdim=True)
+    return shift, powers.sum(1, keepdim=True)
 
 
 class FusedHead(Head):
@@ -76,7 +76,7 @@ class FusedHead(Head):
         self.weight = weight
         self.group = group
         self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
-        self.exponentiate = _exponentiate
+        self.exponentiate_on_cpu = _exponentiate
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         learning = torch.is_grad_enabled()
@@ -103,27 +103,34 @@ class FusedHead(Head):
         budget = torch.cuda.get_device_properties(device).total_memory // 32 if device.type == "cuda" else 2**23
         return max(4 * dim, budget // rows) // self.weight.element_size()
 
+    def _exponentiate(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        if not logits.is_cuda:
+            return self.exponentiate_on_cpu(logits)
+        from .exponentiate_kernel import exponentiate  # Triton comes only with CUDA builds of torch
+
+        return exponentiate(logits)
+
     def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor | None) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
         rows, counted = rows[:, None], (targets != NO_TARGET)[:, None]
         scores = self.logits(hidden)
         scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
         picked = scores.gather(1, rows).float()
-        peak, total = self.exponentiate(scores)
+        shift, total = self._exponentiate(scores)
 
         # Two numbers per token are all that the ranks exchange.
-        ours = torch.stack([peak + total.log(), picked * mine])
+        ours = torch.stack([shift + total.log(), picked * mine])
         log_totals, target_logits = all_gather(ours[None], self.group).unbind(1)
         log_total = log_totals.logsumexp(0)
 
         if hidden_gradient is not None:
             # The logits' gradient is `scale * scores - one_hot`. Applying `scale` to the narrow matrices beside
             # `scores` saves a pass over the vocabulary.
-            scale = (peak - log_total).exp().clamp_min(1e-20)
+            scale = (shift - log_total).exp().clamp_min(1e-30).to(scores.dtype)
             scores.scatter_(1, rows, (((picked - log_total).exp() - mine.float()) / scale).to(scores.dtype))
             scale *= counted
             torch.mul(scores @ self.weight, scale, out=hidden_gradient)
-            _add_product(_gradient_of(self.weight), scores.T, torch.mul(hidden, scale, out=torch.empty_like(hidden)))
+            _add_product(_gradient_of(self.weight), scores.T, hidden * scale)
         return ((log_total - target_logits.sum(0)) * counted).sum()
 
 

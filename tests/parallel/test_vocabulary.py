@@ -1,0 +1,57 @@
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardline.model.batch import NO_TARGET
+from shardline.model.spec import ModelSpec
+from shardline.parallel.vocabulary import FusedHead
+
+from ..samples import relative_error
+
+VOCABULARY, DIM = 20_000, 16
+
+
+class LargestTensor(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.entries = max(self.entries, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def fused_and_exact(device, tokens, spread):
+    """Errors of the loss and both gradients against fp64, and the largest tensor that was made."""
+    torch.manual_seed(0)
+    weight = torch.randn(VOCABULARY, DIM, device=device) * torch.linspace(0.1, 1, VOCABULARY, device=device)[:, None]
+    hidden = torch.randn(tokens, DIM, device=device) * spread
+    targets = torch.randint(VOCABULARY, (tokens,), device=device)
+    targets[::5] = NO_TARGET
+    exact = [tensor.double().requires_grad_() for tensor in (hidden, weight)]
+    exact_loss = F.cross_entropy(exact[0] @ exact[1].T, targets, reduction="sum")
+    exact_loss.backward()
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    own_hidden, own_weight = (nn.Parameter(tensor.chunk(ranks)[rank].clone()) for tensor in (hidden, weight))
+    with LargestTensor() as largest:
+        loss = FusedHead(ModelSpec(vocab_size=VOCABULARY), own_weight, dist.group.WORLD)(own_hidden, targets)
+        loss.backward()
+    errors = [relative_error(loss.detach(), exact_loss.detach())]
+    for ours, theirs in zip((own_hidden, own_weight), exact, strict=True):
+        errors.append(relative_error(ours.grad, theirs.grad.chunk(ranks)[rank]))
+    return errors, largest.entries
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("spread", [1, 20], ids=["mild", "logits-in-the-hundreds"])
+def test_fused_loss_matches_fp64(run_on, count, spread):
+    for errors, _ in run_on(count, fused_and_exact, 502, spread):
+        assert max(errors) < 1e-5
+
+
+def test_no_tensor_grows_with_tokens_times_vocabulary(ranks):
+    [(_, few)], [(_, many)] = (ranks.run(1, "cpu", fused_and_exact, tokens, 1) for tokens in (416, 1664))
+    assert many == few < 416 * VOCABULARY
