@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .batch import Batch
-from .cpu_attention import document_attention
+from .cpu_attention import attend_on_cpu
 
 
 class Mask(NamedTuple):
@@ -27,12 +27,12 @@ class Mask(NamedTuple):
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     """Arguments and result are [tokens, heads, head_dim]. `k` and `v` may have fewer heads than `q`."""
     seq_len, documents = mask
+    if q.device.type == "cpu":
+        return attend_on_cpu(q, k, v, seq_len, documents)
     if documents is None:
         return _attend_rows(q, k, v, seq_len, allowed=None)
-    if q.device.type == "cpu":
-        return document_attention(q, k, v, documents)[0]
     if q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256:
-        # The public varlen_attn wraps this kernel, but takes grouped heads only from torch 2.12 on.
+        # The public varlen_attn wraps this kernel, but in torch 2.11 it does not take grouped heads.
         flash = torch.ops.aten._flash_attention_forward
         return flash(q, k, v, documents, documents, seq_len, seq_len, 0.0, True, False)[0]
     owner = torch.bucketize(torch.arange(len(q), device=q.device), documents, right=True).view(-1, 1, seq_len)

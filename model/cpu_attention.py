@@ -1,64 +1,90 @@
-"""Packed documents on the CPU, one flash-attention call each, so that no time goes on pairs that a mask rules out.
+"""Causal attention within documents on the CPU, a tile of queries at a time.
 
-These are custom operators because the loop depends on the data, which torch.compile cannot trace.
+SDPA's CPU kernel skips nothing that a document mask rules out, and the causal half only in steps of 512 keys. So each
+tile calls it on just the keys from its document's start to its own end. That loop depends on the data, and
+torch.compile sees it as two custom operators.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# SDPA's own CPU kernels. Only these private names give the log-sum-exp that a separate backward call needs.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+TILE = 64
+
+# SDPA's own kernels. Only these private names give the log-sum-exp that a separate backward call needs.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def _each_document(documents: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
-    """Views of [tokens, heads, ...] tensors as [1, heads, document, ...]."""
-    for start, stop in pairwise(documents.tolist()):
-        yield [tensor[None, start:stop].transpose(1, 2) for tensor in tensors]
+def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, documents: Tensor | None) -> Tensor:
+    """Arguments and result are [tokens, heads, head_dim]."""
+    # Queries that share a key head count as more queries of that head, which makes for larger matmuls.
+    folded = q.unflatten(1, (k.shape[1], -1)).transpose(0, 1).flatten(1, 2)
+    out, _ = _attention(folded[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], seq_len, documents)
+    return out[0].unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1, 2)
 
 
-def _empty_results(q: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+def _tiles(q: Tensor, k: Tensor, seq_len: int, documents: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
+    """For tensors of [1, kv_heads, tokens, ...]: the index of each tile's queries, that of its keys, and its mask."""
+    group = q.shape[2] // k.shape[2]
+    masks = _last_tile_mask(seq_len, group, q.dtype)
+    for first, end in pairwise(range(0, k.shape[2] + 1, seq_len) if documents is None else documents.tolist()):
+        for start in range(first, end, TILE):
+            stop = min(start + TILE, end)
+            mask = masks[: (stop - start) * group, seq_len - (start - first) : seq_len + stop - start]
+            every = slice(None)
+            yield (every, every, slice(start * group, stop * group)), (every, every, slice(first, stop)), mask
 
 
-def _empty_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+@lru_cache(maxsize=4)
+def _last_tile_mask(earlier_keys: int, group: int, dtype: torch.dtype) -> Tensor:
+    hidden = torch.full((TILE, earlier_keys + TILE), -torch.inf, dtype=dtype)
+    return hidden.triu(earlier_keys + 1).repeat_interleave(group, dim=0)
 
 
-@torch.library.custom_op("shardline::document_attention", mutates_args=())
-def document_attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and its log-sum-exp."""
-    results = _empty_results(q)
-    for *inputs, out, lse in _each_document(documents, q, k, v, *results):
-        for target, value in zip((out, lse), _flash(*inputs, is_causal=True), strict=True):
-            target.copy_(value)
-    return results
+def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-@torch.library.custom_op("shardline::document_attention_backward", mutates_args=())
+def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("shardline::cpu_attention", mutates_args=())
+def _attention(q: Tensor, k: Tensor, v: Tensor, seq_len: int, documents: Tensor | None) -> tuple[Tensor, Tensor]:
+    out, lse = _empty_results(q)
+    for queries, keys, mask in _tiles(q, k, seq_len, documents):
+        out[queries], lse[queries] = _flash(q[queries], k[keys], v[keys], attn_mask=mask)
+    return out, lse
+
+
+@torch.library.custom_op("shardline::cpu_attention_backward", mutates_args=())
 def _gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Tensor | None, seq_len: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = _empty_gradients(grad, q, k, v)
-    for *inputs, dq, dk, dv in _each_document(documents, grad, q, k, v, out, lse, *gradients):
-        for target, value in zip((dq, dk, dv), _flash_backward(*inputs, 0.0, True), strict=True):
-            target.copy_(value)
-    return gradients
+    dq, dk, dv = _zero_gradients(grad, q, k, v)
+    for queries, keys, mask in _tiles(q, k, seq_len, documents):
+        inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
+        dq[queries], tile_dk, tile_dv = _flash_backward(*inputs, 0.0, False, attn_mask=mask)
+        dk[keys].add_(tile_dk)
+        dv[keys].add_(tile_dv)
+    return dq, dk, dv
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, documents = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, ctx.seq_len, documents = inputs
     ctx.save_for_backward(q, k, v, *output, documents)
 
 
 def _backward(ctx: Any, grad: Tensor, _lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, *ctx.saved_tensors), None
+    dq, dk, dv = _gradients(grad, *ctx.saved_tensors, ctx.seq_len)
+    return dq, dk.to(dq.dtype), dv.to(dq.dtype), None, None
 
 
-document_attention.register_fake(_empty_results)
-document_attention.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(_empty_gradients)
+_attention.register_fake(_empty_results)
+_attention.register_autograd(_backward, setup_context=_save)
+_gradients.register_fake(_zero_gradients)

@@ -11,7 +11,7 @@ def use_fp8(stage: Transformer) -> None:
     from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
     # torchao's public conversion swaps nn.Linear modules. Its matmul alone composes with our tensor parallelism.
-    config = Float8LinearConfig(emulate=False)
+    config = Float8LinearConfig()
     matmuls = Float8Linear(16, 16, config=config, device="meta").linear_mm_config
 
     def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from .ranks import Ranks
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
+torch.set_num_threads(1)  # the models are tiny, and the cores are needed for the ranks
 
 
 def pytest_runtest_setup(item):

@@ -28,6 +28,7 @@ class Hardware:
 
     device_type: str
     fast_bf16: bool
+    has_fp8: bool
     memory_per_rank: int
 
 
@@ -40,10 +41,11 @@ def device_type(setting: str) -> str:
 def inspect(device: torch.device, local_ranks: int) -> Hardware:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        return Hardware("cuda", fast_bf16=gpu.major >= 8, memory_per_rank=gpu.total_memory)
+        return Hardware("cuda", gpu.major >= 8, (gpu.major, gpu.minor) >= (8, 9), gpu.total_memory)
     features = torch.cpu.get_capabilities()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Hardware("cpu", bool(features.get("avx512_bf16") or features.get("amx_bf16")), memory // local_ranks)
+    fast_bf16 = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return Hardware("cpu", fast_bf16, has_fp8=False, memory_per_rank=memory // local_ranks)
 
 
 def describe(device: torch.device, ranks: int) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -90,6 +91,8 @@ def make_job(config: Config, layout: Layout, hardware: Hardware, tokenizer_size:
     precision = config.train.precision
     if precision == "auto":
         precision = "bf16" if hardware.fast_bf16 else "fp32"
+    if precision == "fp8":
+        _check_fp8(model, layout, config.data.seq_len, hardware)
     layout = _fastest_that_fits(config, model, layout, hardware, itemsize=4 if precision == "fp32" else 2)
     optim = config.optim
     resolved = replace(
@@ -117,6 +120,17 @@ def _fit_vocabulary(model: ModelSpec, tokenizer_size: int) -> ModelSpec:
             f"Set model.vocab_size={tokenizer_size}, or choose the model's own tokenizer."
         )
     return replace(model, vocab_size=model.vocab_size or tokenizer_size)
+
+
+def _check_fp8(model: ModelSpec, layout: Layout, seq_len: int, hardware: Hardware) -> None:
+    if not hardware.has_fp8:
+        raise UserError("train.precision=fp8 needs a GPU of compute capability 8.9 or higher. Choose bf16 or fp32.")
+    if not find_spec("torchao"):
+        raise UserError("train.precision=fp8 needs torchao. Install shardline with its `fp8` extra, or choose bf16.")
+    sizes = {"model.dim": model.dim, "model.head_dim": model.head_dim, "data.seq_len": seq_len}
+    for name, size in (sizes | {"model.ffn_dim / parallel.tp": model.ffn_dim / layout.tp}).items():
+        if size % 16:
+            raise UserError(f"train.precision=fp8 needs {name} to be a multiple of 16, not {size:g}. Or choose bf16.")
 
 
 def _fastest_that_fits(config: Config, model: ModelSpec, layout: Layout, hardware: Hardware, itemsize: int) -> Layout:

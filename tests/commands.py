@@ -1,0 +1,53 @@
+"""Running shardline as users do."""
+
+import json
+import subprocess
+import sys
+from unittest import mock
+
+from shardline.conf.entry import run_command
+
+SMALL = [
+    "model.dim=32",
+    "model.layers=2",
+    "model.ffn_dim=64",
+    "data.seq_len=32",
+    "train.batch_size=8",
+    "train.steps=6",
+    "train.compile=false",
+    "train.precision=fp32",
+    "train.device=cpu",
+    "eval.max_rows=7",
+]
+TORCHRUN = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def in_process(command, *arguments):
+    """A user's mistake comes out as SystemExit with the message."""
+    with mock.patch.object(sys, "argv", ["shardline", *map(str, arguments)]):
+        run_command(command)
+
+
+def compose(*arguments):
+    configs = []
+    in_process(configs.append, *arguments)
+    return configs[0]
+
+
+def python_module(*arguments, succeed=True):
+    result = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True, timeout=600)
+    assert (result.returncode == 0) == succeed, result.stdout + result.stderr
+    return result
+
+
+def shardline(*arguments, succeed=True):
+    return python_module("shardline.launch", *arguments, succeed=succeed)
+
+
+def metrics(run_dir):
+    with open(f"{run_dir}/metrics.jsonl") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def column(run_dir, key):
+    return [record.get(key) for record in metrics(run_dir)]

@@ -1,0 +1,44 @@
+"""What only a GPU can show. The equivalence tests run on GPUs too."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardline.parallel.layout import Layout
+
+from ..parallel.harness import Case, build_engine, microbatches, train_plain, train_sharded
+from ..parallel.test_equivalence import gradient_errors
+from ..samples import TIED
+
+pytestmark = pytest.mark.gpu
+
+
+def count_synchronisations(device, case):
+    engine = build_engine(device, case)
+    engine.step(microbatches(engine, case, 0), 1e-3)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        engine.step(microbatches(engine, case, 1), 1e-3)
+        torch.cuda.set_sync_debug_mode("default")
+    return [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_waits_for_the_device_once(ranks, optimizer):
+    case = Case(TIED, Layout(micro_batch_size=2), precision="bf16", compile=True, optimizer=optimizer)
+    [places] = ranks.run(1, "cuda", count_synchronisations, case)
+    assert len(places) == 1, places
+
+
+def test_fp8_stays_near_fp32(ranks):
+    pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    case = Case(replace(TIED, ffn_dim=96), Layout(micro_batch_size=2), precision="fp8", compile=True)
+    records, plain = ranks.run(1, "cuda", train_sharded, case), train_plain(case)
+    # Gradients are rounded to 3 bits, up to 12% each time. A wrong scale or transpose would be off by 100%.
+    errors = gradient_errors(records, plain)
+    assert max(errors.values()) < 0.35, errors
+    assert records[0].losses == pytest.approx(plain.losses, rel=0.01)
