@@ -73,7 +73,7 @@ class Runner:
         wall_seconds, resident_bytes = self._execute(command, environment, log)
         outcomes = []
         for job, run_dir in zip(jobs, run_dirs, strict=True):
-            metrics = _read_metrics(run_dir / "metrics.jsonl")
+            metrics = read_metrics(run_dir / "metrics.jsonl")
             if job.device == "cpu":
                 tensor_bytes = [int(file.read_text() or 0) for file in peaks.iterdir()]
             else:
@@ -145,7 +145,7 @@ def _peer_command(jobs: tuple[Job, ...], run_dirs: list[Path]) -> list[str]:
     return [sys.executable, *launcher, "-m", f"bench.peers.{module}", *map(str, run_dirs)]
 
 
-def _read_metrics(file: Path) -> list[dict[str, Any]]:
+def read_metrics(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 

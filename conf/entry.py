@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -76,10 +77,10 @@ def _escaped(value: Any) -> Any:
     """Text that is already resolved must not be taken for an interpolation again."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _typed(composed: DictConfig) -> Config:
+def _typed(composed: object) -> Config:
     return cast(Config, OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed)))
 
 

@@ -16,7 +16,7 @@ TILE_ROWS = 256
 
 def initialise(weights: Placed, spec: ModelSpec, seed: int) -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(lambda placed: _fill(*placed, spec, seed), weights))
+        list(pool.map(lambda placed: _fill(placed[0], placed[1], spec, seed), weights))
 
 
 def _fill(piece: Piece, values: Tensor, spec: ModelSpec, seed: int) -> None:

@@ -65,11 +65,11 @@ class Transformer(nn.Module):
             if self.positions:
                 hidden = hidden + self.positions(batch.positions.flatten())
             hidden = self.dropout(hidden)
-        assert hidden is not None
         mask = Mask.of(batch)
         rotations = rope.rotations(self.spec, batch.positions) if self.spec.positions == "rope" else None
         for block in self.blocks.values():
             hidden = block(hidden, mask, rotations)
+        assert hidden is not None
         return self.norm(hidden) if self.norm else hidden
 
     def logits(self, batch: Batch) -> Tensor:

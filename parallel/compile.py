@@ -1,13 +1,22 @@
 """torch.compile, one block at a time: the blocks share a single compilation, and FSDP's hooks stay outside it."""
 
+from typing import Any
+
 import torch
 
 from ..model.transformer import Transformer
 from .vocabulary import FusedHead
 
+# Lets Inductor run the matmuls of weight gradients while a tensor-parallel collective is under way.
+OVERLAP = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["reorder_compute_for_overlap"],
+}
 
-def compile_stage(stage: Transformer) -> None:
+
+def compile_stage(stage: Transformer, tp: int) -> None:
+    options: dict[str, Any] = OVERLAP if tp > 1 else {}
     for module in filter(None, (*stage.blocks.values(), stage.norm)):
-        module.forward = torch.compile(module.forward, fullgraph=True)
+        module.forward = torch.compile(module.forward, fullgraph=True, options=options)
     if isinstance(stage.head, FusedHead):
         stage.head.exponentiate_on_cpu = torch.compile(stage.head.exponentiate_on_cpu, fullgraph=True, dynamic=False)

@@ -1,10 +1,10 @@
 """The fused loss's pass over the logits on a GPU: one read and one write.
 
-Subtracting a row's maximum would take a read of its own. Any shift near it serves as well, because bf16 has the range of
-fp32. So a row starts with the maximum of its first block, and goes back to rescale only if a later one is far higher.
+Subtracting a row's maximum would take a read of its own. Any shift near it serves as well, because bf16 has the range
+of fp32. So a row starts with the maximum of its first block, and is rescaled only if a later one is far higher.
 """
 
-# pyright: reportMissingImports=false, reportInvalidTypeForm=false
+# pyright: reportMissingImports=false, reportInvalidTypeForm=false, reportIndexIssue=false
 
 import torch
 import triton

@@ -50,7 +50,7 @@ def parallelize(
         whole_on_tp = shard_tensors(stage, pieces, mesh.tp)
         recompute_blocks(stage, layout.recompute)
         if compile:
-            compile_stage(stage)
+            compile_stage(stage, layout.tp)
         shard_data(stage, pieces, mesh, layout, dtype)
         shards += _materialise(stage, pieces, whole_on_tp, mesh)
         stages[index] = stage

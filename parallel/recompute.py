@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ..model.transformer import Transformer
 
@@ -20,9 +20,9 @@ COSTLY = [
     torch.ops.shardline.cpu_attention.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]
-_CONTEXTS = {"selective": partial(create_selective_checkpoint_contexts, COSTLY), "full": noop_context_fn}
+_OPTIONS = {"selective": {"context_fn": partial(create_selective_checkpoint_contexts, COSTLY)}, "full": {}}
 
 
 def recompute_blocks(stage: Transformer, mode: str) -> None:
     for block in stage.blocks.values() if mode != "none" else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=_CONTEXTS[mode])
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **_OPTIONS[mode])

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 from shardline.conf.entry import run_command
+from shardline.train.rank import run_rank
 
 SMALL = [
     "model.dim=32",
@@ -51,3 +52,8 @@ def metrics(run_dir):
 
 def column(run_dir, key):
     return [record.get(key) for record in metrics(run_dir)]
+
+
+def train_here(*arguments):
+    """One rank, in this process: no start-up cost."""
+    in_process(run_rank, *SMALL, "data.path=text.txt", *arguments)

@@ -1,4 +1,5 @@
 import os
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -36,3 +37,27 @@ def run_on(ranks, device_type):
         return ranks.run(count, device_type, function, *args)
 
     return run
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """An empty home and working folder that holds text.txt."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "text.txt").write_text(topics["specialnames"][:20_000], encoding="utf-8")
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    """70,000 words, so that ids pass 16 bits. It starts each text with a BOS."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["<bos>", "<eos>", "<unknown>", *(f"w{number}" for number in range(3, 70_000))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unknown>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 0)])
+    folder = tmp_path_factory.mktemp("tokenizer")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<bos>", eos_token="<eos>").save_pretrained(folder)
+    return folder

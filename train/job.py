@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import shutil
+import sys
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from itertools import product
@@ -84,6 +87,12 @@ def check_gpus(layout: Layout, local_ranks: int) -> None:
             f"{describe_degrees(layout)} puts {local_ranks} ranks on this machine, which has {gpus} GPU(s). "
             f"Choose degrees whose product is one of: {listing(range(1, gpus + 1))}; or set train.device=cpu."
         )
+
+
+def check_cpu_compiler() -> None:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if not shutil.which(compiler):
+        raise UserError(f"Compiling for the CPU needs {compiler}. Install it, or set train.compile=false.")
 
 
 def make_job(config: Config, layout: Layout, hardware: Hardware, tokenizer_size: int) -> Job:

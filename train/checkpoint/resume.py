@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ...conf.entry import flatten
 from ...conf.schema import Config
 from ...model.errors import UserError
@@ -43,6 +45,8 @@ def find_start(job: Job, fingerprints: dict[str, str]) -> Start:
                 f"weights, add train.init_from={job.dir}."
             )
         return Start(own=own)
+    if _finished_without_checkpoints(job.dir):
+        raise UserError(f"run.dir={job.dir} holds a finished run that saved no checkpoint. Choose another run.dir.")
     if config.train.init_from is None:
         return Start()
     source = open_checkpoint("train.init_from", Path(config.train.init_from).expanduser(), config.checkpoint.step)
@@ -51,6 +55,16 @@ def find_start(job: Job, fingerprints: dict[str, str]) -> Start:
     ):
         raise UserError(f"train.init_from={config.train.init_from} has a different model: {changes}. Use its settings.")
     return Start(borrowed=source)
+
+
+def _finished_without_checkpoints(run_dir: Path) -> bool:
+    """Then its metrics are all that there is of it. Any other run with no checkpoint has to start again."""
+    try:
+        earlier = yaml.safe_load((run_dir / "config.yaml").read_bytes())
+        steps_done = (run_dir / "metrics.jsonl").read_bytes().count(b"\n")
+    except FileNotFoundError:
+        return False
+    return not earlier["checkpoint"]["enabled"] and steps_done == earlier["train"]["steps"]
 
 
 def _weights_identity(config: Config, fingerprints: dict[str, str]) -> dict[str, Any]:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := run.dir=runs/demo
+DEMO_DEVICE := import torch; print("cuda" if torch.cuda.device_count() >= 4 else "cpu")
+
+.PHONY: install train test lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: install
+	$(BIN)/shardline train model=tiny parallel.tp=2 parallel.pp=2 parallel.dp=1 $(DEMO) \
+		train.device=$$($(BIN)/python -c '$(DEMO_DEVICE)')
+	@echo "A sample, after the prompt 'The ':"
+	@$(BIN)/shardline generate $(DEMO) 'generate.prompt="The "'
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+.venv-bench/installed: bench/install.sh bench/requirements.txt pyproject.toml
+	sh bench/install.sh .venv-bench
+	touch $@
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m bench.throughput --allocator
+	.venv-bench/bin/python -m bench.time_to_loss

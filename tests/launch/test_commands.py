@@ -1,0 +1,73 @@
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shardline.conf.entry import DEFAULTS, flatten, to_yaml
+from shardline.launch import generate
+
+from ..commands import SMALL, TORCHRUN, column, compose, in_process, python_module, shardline, train_here
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_both_launchers_continue_one_run_on_other_layouts(workspace):
+    train_here("run.dir=alone")
+    settings = [*SMALL, "data.path=text.txt", "run.dir=moved"]
+    first = shardline("train", *settings, "parallel.tp=2", "parallel.pp=2", "train.stop_at=3")
+    assert first.stdout.count("on 4 CPU ranks") == 1
+    assert first.stderr == ""
+    second = python_module(*TORCHRUN, "--nproc-per-node=2", "-m", "shardline.train", *settings)
+    assert "dp=2" in second.stdout
+    for key in ("step", "lr", "tokens"):
+        assert column("moved", key) == column("alone", key)
+    for key in ("loss", "val_loss"):
+        assert column("moved", key) == pytest.approx(column("alone", key), abs=1e-4, rel=0)
+
+
+def test_a_sweep_gives_each_job_a_folder_even_over_layouts(workspace):
+    shardline("train", "--multirun", *SMALL, "data.path=text.txt", "parallel.tp=1,2")
+    [one], [two] = (list(workspace.glob(f"runs/*/parallel.tp-{tp}")) for tp in (1, 2))
+    assert column(two, "loss") == pytest.approx(column(one, "loss"), abs=1e-4, rel=0)
+
+
+@pytest.mark.parametrize("flag", ["--config-dir", "--config-path"])
+def test_users_bring_their_own_config_folder(workspace, flag):
+    (workspace / "mine/model").mkdir(parents=True)
+    (workspace / "mine/model/wide.yaml").write_text("dim: 96\nheads: 6\n")
+    (workspace / "mine/trial.yaml").write_text("defaults: [shardline, _self_]\ntrain:\n  steps: 7\n")
+    config = compose(flag, workspace / "mine", "--config-name", "trial", "model=wide", "train.seed=3")
+    assert (config.model.head_dim, config.train.steps, config.train.seed) == (16, 7, 3)
+
+
+def test_a_saved_config_reads_back_the_same(workspace):
+    config = compose("model=llama3_1b", "optim=muon")
+    config = replace(config, wandb=replace(config.wandb, name=r"${oc.env:HOME} \${x} é: [1, 2]", project="007"))
+    (workspace / "saved.yaml").write_text(to_yaml(config), encoding="utf-8")
+    assert compose("--config-dir", workspace, "--config-name", "saved") == config
+
+
+def test_generate_continues_what_was_learnt(workspace, capsys):
+    (workspace / "text.txt").write_text("abcdefg" * 500)
+    train_here("run.dir=run", "train.steps=60", "optim.lr=0.01")
+    capsys.readouterr()
+    in_process(
+        generate.run, "run.dir=run", "generate.prompt=abc", "generate.temperature=0", "generate.max_new_tokens=40"
+    )
+    assert capsys.readouterr().out == ("defgabc" * 6)[:40] + "\n"
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"]])
+def test_help_imports_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "shardline.launch", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "train" in result.stdout
+    assert not re.search(r"\| +(torch|numpy|wandb|transformers)\b", result.stderr)
+
+
+def test_the_reference_lists_every_setting():
+    listed = re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs/configuration.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(key for key, _ in flatten(DEFAULTS))

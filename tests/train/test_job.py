@@ -1,0 +1,41 @@
+import pytest
+
+from shardline.train.hardware import Hardware
+from shardline.train.job import default_run_dir, degrees, make_job
+
+from ..commands import compose
+
+H100 = Hardware("cuda", fast_bf16=True, has_fp8=True, memory_per_rank=79 * 2**30)
+OLD_CPU = Hardware("cpu", fast_bf16=False, has_fp8=False, memory_per_rank=8 * 2**30)
+
+
+def job_for(hardware, ranks, *overrides):
+    config = compose(*overrides)
+    return make_job(config, degrees(config, ranks), hardware, tokenizer_size=257)
+
+
+def test_precision_follows_the_hardware():
+    assert [job_for(hardware, 1).config.train.precision for hardware in (H100, OLD_CPU)] == ["bf16", "fp32"]
+
+
+@pytest.mark.parametrize(
+    "overrides, ranks, expected",
+    [
+        ("model=gpt2 data.seq_len=1024 train.batch_size=512", 8, (1, 64, "none")),
+        ("model=llama3_8b data.seq_len=8192 train.batch_size=64", 8, (3, 1, "none")),
+        ("model=llama2_70b data.seq_len=4096 train.batch_size=64", 32, (3, 2, "full")),
+    ],
+)
+def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
+    layout = job_for(H100, ranks, *overrides.split()).layout
+    assert (layout.zero, layout.micro_batch_size, layout.recompute) == expected
+
+
+@pytest.mark.parametrize("override", ["optim.lr=0.1", "model.layers=5", "train.seed=1", "data.path=x", "train.steps=9"])
+def test_settings_that_decide_the_result_change_the_default_run_dir(override):
+    assert default_run_dir(compose(override)) != default_run_dir(compose())
+
+
+@pytest.mark.parametrize("override", ["parallel.tp=2", "train.stop_at=5", "train.compile=false", "wandb.project=x"])
+def test_others_do_not(override):
+    assert default_run_dir(compose(override)) == default_run_dir(compose())
