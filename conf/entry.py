@@ -1,6 +1,8 @@
 """Where Hydra starts and stops: a command line goes in, and a typed Config comes out."""
 
 import difflib
+import gc
+import importlib
 import os
 import re
 import sys
@@ -54,6 +56,21 @@ def run_command(command: Callable[[Config], None]) -> None:
         _fail(_explain(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def lazily(module: str) -> Callable[[Config], None]:
+    """The `run` function of `module`, imported only once there is a valid config for it."""
+
+    def run(config: Config) -> None:
+        # torch's imports make very many objects that live for ever. Collecting among them slows the start, the exit,
+        # and now and then a step.
+        gc.disable()
+        command = importlib.import_module(module).run
+        gc.freeze()
+        gc.enable()
+        command(config)
+
+    return run
 
 
 def config_from(settings: dict[str, Any]) -> Config:

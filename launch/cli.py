@@ -1,7 +1,6 @@
 """Picks the command. Nothing heavy is imported until it is known, so that --help answers at once."""
 
 import argparse
-import importlib
 import sys
 
 COMMANDS = {
@@ -22,6 +21,6 @@ def main() -> None:
     command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[1]  # the rest is Hydra's
 
-    from ..conf.entry import run_command
+    from ..conf.entry import lazily, run_command
 
-    run_command(lambda config: importlib.import_module(f".{command}", __package__).run(config))
+    run_command(lazily(f"shardline.launch.{command}"))

@@ -14,6 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ..conf.entry import to_yaml
 from ..conf.schema import Config
+from ..train.data.sources import open_sources
 from ..train.hardware import device_type
 from ..train.job import STORE_VARIABLE, check_gpus, default_run_dir, degrees
 from .sweep import job_dir
@@ -27,6 +28,7 @@ def run(config: Config) -> None:
     layout = degrees(config, replica * dp)
     if on_gpus:
         check_gpus(layout, layout.ranks)
+    open_sources(config.data)
     config = replace(config, run=replace(config.run, dir=job_dir(config.run.dir or default_run_dir(config))))
     _torchrun(config, layout.ranks)
 

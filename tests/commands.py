@@ -6,7 +6,7 @@ import sys
 from unittest import mock
 
 from shardline.conf.entry import run_command
-from shardline.train.rank import run_rank
+from shardline.train import rank
 
 SMALL = [
     "model.dim=32",
@@ -56,4 +56,4 @@ def column(run_dir, key):
 
 def train_here(*arguments):
     """One rank, in this process: no start-up cost."""
-    in_process(run_rank, *SMALL, "data.path=text.txt", *arguments)
+    in_process(rank.run, *SMALL, "data.path=text.txt", *arguments)

@@ -1,7 +1,6 @@
 """`torchrun -m shardline.train [overrides]`"""
 
-from ..conf.entry import run_command
-from .rank import run_rank
+from ..conf.entry import lazily, run_command
 
 if __name__ == "__main__":
-    run_command(run_rank)
+    run_command(lazily("shardline.train.rank"))

@@ -24,7 +24,7 @@ from .trainer import Data, Trainer
 T = TypeVar("T")
 
 
-def run_rank(config: Config) -> None:
+def run(config: Config) -> None:
     ranks, local_ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     layout = degrees(config, ranks)
     device = torch.device(hardware.device_type(config.train.device))

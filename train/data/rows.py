@@ -10,7 +10,7 @@ from ...conf.schema import DataConfig
 from ...model.batch import NO_TARGET, Batch
 from ...model.errors import UserError
 from .corpus import Corpus, prepare
-from .sources import open_source
+from .sources import open_sources
 from .tokenizer import Tokenizer
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.02, 2**20  # the lesser of the two, from the end of the corpus
@@ -49,9 +49,7 @@ class Rows:
 
 def load_rows(config: DataConfig, tokenizer: Tokenizer) -> tuple[Rows, Rows]:
     """The training rows and the validation rows."""
-    paths = {"data.path": config.path} | ({} if config.val_path is None else {"data.val_path": config.val_path})
-    sources = {key: open_source(key, path) for key, path in paths.items()}  # so that a typo costs no tokenising
-    train, *given = (prepare(key, source, tokenizer, config.cache_dir) for key, source in sources.items())
+    train, *given = (prepare(key, source, tokenizer, config.cache_dir) for key, source in open_sources(config).items())
 
     def rows(corpus: Corpus, start: int = 0, stop: int | None = None) -> Rows:
         return Rows(corpus, start, stop or len(corpus.tokens), config.seq_len, config.mask_documents)

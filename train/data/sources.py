@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from ...conf.schema import DataConfig
 from ...model.errors import UserError
 
 MAX_FILE_BYTES = 100 * 2**20  # a file is one document, and a tokenizer holds a document in memory many times over
@@ -85,8 +86,14 @@ class PythonDocs:
             yield module.read_text(encoding="utf-8")
 
 
-def open_source(key: str, path: str | None) -> Source:
-    return PythonDocs() if path is None else TextFiles(key, path)
+def open_sources(config: DataConfig) -> dict[str, Source]:
+    """By setting. This finds and checks the files, and reads none."""
+    sources: dict[str, Source] = {
+        "data.path": PythonDocs() if config.path is None else TextFiles("data.path", config.path)
+    }
+    if config.val_path is not None:
+        sources["data.val_path"] = TextFiles("data.val_path", config.val_path)
+    return sources
 
 
 def _files_in(match: Path) -> list[Path]:
