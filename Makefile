@@ -16,7 +16,7 @@ train: install
 	$(BIN)/shardline train model=tiny parallel.tp=2 parallel.pp=2 parallel.dp=1 $(DEMO) \
 		train.device=$$($(BIN)/python -c '$(DEMO_DEVICE)')
 	@echo "A sample, after the prompt 'The ':"
-	@$(BIN)/shardline generate $(DEMO) 'generate.prompt="The "'
+	@$(BIN)/shardline generate $(DEMO) generate.prompt="The "
 
 test: install
 	$(BIN)/pytest

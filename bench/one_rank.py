@@ -20,7 +20,7 @@ from shardline.parallel.mesh import Mesh
 from shardline.parallel.parallelize import parallelize
 from shardline.train import hardware
 from shardline.train.data.loader import Microbatches
-from shardline.train.job import degrees, make_job
+from shardline.train.job import checked_layout, make_job
 from shardline.train.optim.adamw import AdamW
 
 STEPS = 4
@@ -29,7 +29,7 @@ STEPS = 4
 def measure(config: Config) -> None:
     device = torch.device(hardware.device_type(config.train.device), 0)
     ranks = config.parallel.tp * config.parallel.pp * (config.parallel.dp or 1)
-    job = make_job(config, degrees(config, ranks), hardware.inspect(device, 1), tokenizer_size=1)
+    job = make_job(config, checked_layout(config, ranks), hardware.inspect(device, 1), tokenizer_size=1)
     spec, layout, train, seq_len = job.config.model, job.layout, job.config.train, config.data.seq_len
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     mesh = Mesh(layout, device)

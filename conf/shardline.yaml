@@ -1,26 +1,5 @@
 defaults:
-  - shardline_schema
+  - no_presets
   - model: tiny
   - optim: adamw
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
   - _self_
-
-# Everything that a run writes goes to run.dir, so Hydra's own folders are off.
-hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: runs
-    subdir: .
-  help:
-    app_name: shardline
-    header: "Set any of these as key=value. docs/configuration.md explains them."
-    footer: ""
-    template: |
-      ${hydra.help.header}
-
-      $APP_CONFIG_GROUPS
-      $CONFIG
-      $FLAGS_HELP

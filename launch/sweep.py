@@ -17,6 +17,6 @@ def job_dir(run_dir: str) -> str:
     typed = [argument for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-")]
     typed += [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     swept = {override.key_or_group for override in map(parse, typed) if override.is_sweep_override()}
-    values = [line for line in hydra.overrides.task if parse(line).key_or_group in swept - {"run.dir"}]
-    # No "=" or ",": the folder must be easy to give as an override in turn.
-    return "/".join([run_dir, *(quote(value.lstrip("+").replace("=", "-"), safe="") for value in values)])
+    own = [override for override in map(parse, hydra.overrides.task) if override.key_or_group in swept - {"run.dir"}]
+    names = (f"{override.key_or_group}-{override.value()}" for override in own)
+    return "/".join([run_dir, *(quote(name, safe="") for name in names)])

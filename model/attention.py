@@ -40,6 +40,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, seq_len: int, allowed: Tensor | None) -> Tensor:
+    if q.dtype == torch.float32 or allowed is not None:
+        # The one kernel for these that does not store all the scores takes no grouped heads.
+        k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
     q, k, v = (heads.unflatten(0, (-1, seq_len)).transpose(1, 2) for heads in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, allowed, is_causal=allowed is None, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..model.transformer import Transformer
+from .mesh import Mesh
 from .vocabulary import FusedHead
 
 # Lets Inductor run the matmuls of weight gradients while a tensor-parallel collective is under way.
@@ -14,9 +15,9 @@ OVERLAP = {
 }
 
 
-def compile_stage(stage: Transformer, tp: int) -> None:
-    options: dict[str, Any] = OVERLAP if tp > 1 else {}
+def compile_stage(stage: Transformer, mesh: Mesh) -> None:
+    options: dict[str, Any] = OVERLAP if mesh.tp.size() > 1 else {}
     for module in filter(None, (*stage.blocks.values(), stage.norm)):
         module.forward = torch.compile(module.forward, fullgraph=True, options=options)
-    if isinstance(stage.head, FusedHead):
-        stage.head.exponentiate_on_cpu = torch.compile(stage.head.exponentiate_on_cpu, fullgraph=True, dynamic=False)
+    if isinstance(stage.head, FusedHead) and mesh.device.type == "cpu":  # on a GPU it is a Triton kernel already
+        stage.head.exponentiate = torch.compile(stage.head.exponentiate, fullgraph=True, dynamic=False)

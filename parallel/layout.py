@@ -21,6 +21,7 @@ class Layout:
     schedule: str = "1f1b"
     micro_batch_size: int = 1
     recompute: str = "none"
+    round_depth: int = 16  # see `microbatches_per_round`
 
     @property
     def ranks(self) -> int:
@@ -40,6 +41,19 @@ class Layout:
     def microbatches(self, batch_size: int) -> int:
         return batch_size // (self.dp * self.micro_batch_size)
 
+    def microbatches_per_round(self, microbatches: int) -> int:
+        """A schedule keeps buffers for every microbatch that it is given, so a large step is given to it in rounds.
+
+        A round has at least `round_depth` microbatches per rank, which keeps its bubble below 1 / `round_depth`.
+        """
+        long_enough = (count for count in divisors(microbatches) if count >= self.round_depth * self.pp)
+        return next(filter(self.can_schedule, long_enough), microbatches)
+
+    def can_schedule(self, microbatches: int) -> bool:
+        if self.schedule == "interleaved":
+            return microbatches % self.pp == 0
+        return self.schedule == "gpipe" or microbatches >= self.pp
+
 
 def split_layers(spec: ModelSpec, seq_len: int, stages: int) -> list[range]:
     """Each stage's blocks, such that the costliest stage is as cheap as can be. The last may hold the head alone."""
@@ -56,14 +70,8 @@ def split_layers(spec: ModelSpec, seq_len: int, stages: int) -> list[range]:
 
 def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
     """Those that divide a replica's rows into a number of microbatches that the schedule takes."""
-
-    def schedulable(microbatches: int) -> bool:
-        if layout.schedule == "interleaved":
-            return microbatches % layout.pp == 0
-        return layout.schedule == "gpipe" or microbatches >= layout.pp
-
     rows = batch_size // layout.dp
-    return [size for size in divisors(rows) if schedulable(rows // size)]
+    return [size for size in divisors(rows) if layout.can_schedule(rows // size)]
 
 
 def check_degrees(layout: Layout, spec: ModelSpec, seq_len: int, batch_size: int) -> None:

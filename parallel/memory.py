@@ -3,15 +3,19 @@
 from ..model.spec import ModelSpec
 from .layout import Layout, split_layers
 
+# For one chunk of the loss. A GPU needs long chunks to fill its cores; a CPU gains from ones that stay in its cache.
+LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
+
 
 def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: int, itemsize: int) -> float:
     """Peak bytes on the fullest rank. `itemsize` is that of the compute dtype."""
     split = split_layers(spec, seq_len, layout.stages)
     tokens = layout.micro_batch_size * seq_len / layout.tp
-    microbatches = layout.microbatches(batch_size)
+    microbatches = layout.microbatches_per_round(layout.microbatches(batch_size))
     saved = _saved_per_token(spec, layout.recompute) * tokens * itemsize
     # The block at work holds everything, and gradients of the same size.
     working = 2 * _saved_per_token(spec, "none") * tokens * itemsize
+    logits = min(tokens * spec.vocab_size * itemsize, LOGITS_BYTES["cuda"])
 
     def on_rank(pp_rank: int) -> float:
         stages = layout.stages_of(pp_rank)
@@ -24,10 +28,12 @@ def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: i
         masters_and_moments = 12 * weights / layout.dp_shard
         gradients = 4 * weights / (layout.dp_shard if layout.zero >= 2 else 1)
         gathered = itemsize * (2 * largest if layout.zero == 3 else weights)
-        buffers = 12 * largest  # for reducing one gradient, or for one chunk of logits
+        scratch = max(12 * largest, logits)  # for reducing one gradient, or for the loss
+        links = sum((stage > 0) + (stage < layout.stages - 1) for stage in stages)
+        received = links * microbatches * tokens * spec.dim * itemsize
         in_flight = {"gpipe": microbatches, "1f1b": layout.pp - pp_rank, "interleaved": 2 * layout.pp}[layout.schedule]
         activations = saved * blocks * (min(in_flight, microbatches) if layout.pp > 1 else 1)
-        return masters_and_moments + gradients + gathered + buffers + activations + working
+        return masters_and_moments + gradients + gathered + scratch + received + activations + working
 
     return max(map(on_rank, range(layout.pp)))
 

@@ -26,7 +26,7 @@ class Mesh:
         by_stage = torch.arange(layout.ranks).view(layout.pp, -1)
         self.stage = _own_group(by_stage)  # every rank that works on the same blocks
         # The first and the last stage, which hold the two copies of a tied embedding. None on other ranks.
-        self.ends = _own_group(by_stage[[0, -1]].T) if layout.pp > 1 else None
+        self.first_and_last = _own_group(by_stage[[0, -1]].T) if layout.pp > 1 else None
 
     @property
     def is_leader(self) -> bool:

@@ -47,10 +47,10 @@ def parallelize(
         pieces = map_parameters(stage)
         if precision == "fp8":
             use_fp8(stage)
-        whole_on_tp = shard_tensors(stage, pieces, mesh.tp)
+        whole_on_tp = shard_tensors(stage, pieces, mesh.tp, mesh.device)
         recompute_blocks(stage, layout.recompute)
         if compile:
-            compile_stage(stage, layout.tp)
+            compile_stage(stage, mesh)
         shard_data(stage, pieces, mesh, layout, dtype)
         shards += _materialise(stage, pieces, whole_on_tp, mesh)
         stages[index] = stage
@@ -65,8 +65,8 @@ def _materialise(stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str]
     shards = []
     for name, parameter in stage.named_parameters():
         shared_over = [mesh.tp] if name in whole_on_tp else []
-        if mesh.ends and stage.spec.tie_embeddings and name in ("embedding.weight", "head.weight"):
-            shared_over.append(mesh.ends)
+        if mesh.first_and_last and stage.spec.tie_embeddings and name in ("embedding.weight", "head.weight"):
+            shared_over.append(mesh.first_and_last)
         owned = all(group.rank() == 0 for group in (mesh.dp_replicate, *shared_over))
         shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned))
         shards[-1].weight.zero_()  # padding gets no gradient, so it stays zero

@@ -16,8 +16,8 @@ from .mesh import Mesh
 SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B, "interleaved": ScheduleInterleaved1F1B}
 
 
-class _NumberedStage(nn.Module):
-    """A stage that is called with a microbatch's number, since a schedule can only hand out slices of tensors.
+class _MicrobatchRunner(nn.Module):
+    """Runs a stage on a microbatch given by its number, since a schedule can only hand out slices of tensors.
 
     It also hides FSDP from the schedule, which would put off every reduction to the end of the step.
     """
@@ -28,7 +28,7 @@ class _NumberedStage(nn.Module):
         self.microbatches = microbatches
         self.zero = zero
 
-    def forward(self, hidden: Tensor, number: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor | None, number: Tensor) -> Tensor:
         index = int(number)
         output = self.stage(self.microbatches[index], None if self.stage.embedding else hidden)
         last = index == len(self.microbatches) - 1
@@ -46,8 +46,8 @@ class Pipeline:
         self.layout = layout
         self.hidden = hidden
         self.microbatches: list[Batch] = []
-        self.numbered = {
-            index: _NumberedStage(stage, self.microbatches, layout.zero) for index, stage in stages.items()
+        self.runners = {
+            index: _MicrobatchRunner(stage, self.microbatches, layout.zero) for index, stage in stages.items()
         }
         self.schedule = None
 
@@ -58,13 +58,15 @@ class Pipeline:
         losses: list[Tensor] = []
         if self.layout.pp == 1:
             for number in numbers:
-                losses.append(self.numbered[0](number, number))
+                losses.append(self.runners[0](None, number))
                 losses[-1].backward()
-        else:
-            self.schedule = self.schedule or self._make_schedule(len(microbatches))
+            return self._total(losses)
+        for round_numbers in numbers.split(self.layout.microbatches_per_round(len(microbatches))):
+            self.schedule = self.schedule or self._make_schedule(len(round_numbers))
             # A schedule insists on an input and a target. Ours are in the microbatches, so the numbers stand in.
-            inputs = (numbers,) if 0 in self.stages else ()
-            self.schedule.step(*inputs, number=numbers, target=numbers, losses=losses, return_outputs=False)
+            inputs, found = (round_numbers,) if 0 in self.stages else (), []
+            self.schedule.step(*inputs, number=round_numbers, target=round_numbers, losses=found, return_outputs=False)
+            losses += found
         return self._total(losses)
 
     @torch.no_grad()
@@ -98,7 +100,7 @@ class Pipeline:
         loss = torch.zeros((), requires_grad=True)
         stages = [
             PipelineStage(
-                self.numbered[index],
+                self.runners[index],
                 index,
                 self.layout.stages,
                 self.mesh.device,

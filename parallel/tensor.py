@@ -22,7 +22,7 @@ PLAN = {"attention.qkv": OUTPUTS, "attention.out": INPUTS, "ffn.up": OUTPUTS, "f
 VOCABULARY_MULTIPLE = 64  # matmul kernels are much slower on odd sizes such as GPT-2's 50,257
 
 
-def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup) -> set[str]:
+def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup, device: torch.device) -> set[str]:
     """Shard `stage` and its `pieces` in place. Returns the parameters that stay whole on every rank.
 
     Each rank applies those to its own tokens only, so their gradients must be summed over `group`.
@@ -38,7 +38,7 @@ def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup)
     if stage.head:
         tied = "head.weight" not in pieces
         weight = stage.get_parameter("embedding.weight") if tied else shard("head.weight", 0, VOCABULARY_MULTIPLE)
-        stage.head = FusedHead(stage.spec, weight, group)
+        stage.head = FusedHead(stage.spec, weight, group, device)
     if group.size() == 1:
         return set()
 

@@ -15,6 +15,7 @@ from ..model.batch import NO_TARGET
 from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
+from .memory import LOGITS_BYTES
 
 
 def _gradient_of(weight: Tensor) -> Tensor:
@@ -71,12 +72,16 @@ class FusedHead(Head):
     unscaled: scale the gradients afterwards instead.
     """
 
-    def __init__(self, spec: ModelSpec, weight: nn.Parameter, group: ProcessGroup) -> None:
+    def __init__(self, spec: ModelSpec, weight: nn.Parameter, group: ProcessGroup, device: torch.device) -> None:
         nn.Module.__init__(self)
         self.weight = weight
         self.group = group
         self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
-        self.exponentiate_on_cpu = _exponentiate
+        self.exponentiate = _exponentiate
+        if device.type == "cuda":
+            from .exponentiate_kernel import exponentiate  # Triton comes only with CUDA builds of torch
+
+            self.exponentiate = exponentiate
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         learning = torch.is_grad_enabled()
@@ -98,17 +103,7 @@ class FusedHead(Head):
     def _chunk_tokens(self) -> int:
         """Each chunk costs a pass over the weight's gradient, so a chunk of logits is at least as large as that."""
         rows, dim = self.weight.shape
-        device = self.weight.device
-        # A GPU needs long chunks to fill its cores; a CPU is better off with ones that stay in its cache.
-        budget = torch.cuda.get_device_properties(device).total_memory // 32 if device.type == "cuda" else 2**23
-        return max(4 * dim, budget // rows) // self.weight.element_size()
-
-    def _exponentiate(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        if not logits.is_cuda:
-            return self.exponentiate_on_cpu(logits)
-        from .exponentiate_kernel import exponentiate  # Triton comes only with CUDA builds of torch
-
-        return exponentiate(logits)
+        return max(4 * dim, LOGITS_BYTES[self.weight.device.type] // rows) // self.weight.element_size()
 
     def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor | None) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
@@ -116,7 +111,7 @@ class FusedHead(Head):
         scores = self.logits(hidden)
         scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
         picked = scores.gather(1, rows).float()
-        shift, total = self._exponentiate(scores)
+        shift, total = self.exponentiate(scores)
 
         # Two numbers per token are all that the ranks exchange.
         ours = torch.stack([shift + total.log(), picked * mine])

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import resource
+import signal
 import time
 from dataclasses import dataclass
 
@@ -60,6 +61,13 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def die_with_parent() -> None:
+    """Or a rank whose launcher was killed would train on, holding its GPU and the run folder."""
+    if platform.system() == "Linux":
+        set_parent_death_signal = 1  # from prctl.h
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,11 +1,9 @@
 """From a config to a job: everything checked, and everything that was left open chosen."""
 
-import hashlib
-import json
 import os
 import shutil
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -17,6 +15,7 @@ from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
 from ..parallel.layout import RECOMPUTE_MODES, Layout, check_degrees, check_micro_batch, micro_batch_sizes
 from ..parallel.memory import estimate_memory
+from .folder import default_run_dir
 from .hardware import Hardware
 
 # Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
@@ -42,20 +41,7 @@ class Job:
         return min(train.steps, train.stop_at or train.steps)
 
 
-def default_run_dir(config: Config) -> str:
-    """Named after the settings that decide the result, so that the same command finds its own run again."""
-    train = config.train
-    deciding = [
-        asdict(config.model),
-        asdict(config.optim),
-        asdict(replace(config.data, cache_dir="")),
-        [train.steps, train.batch_size, train.precision, train.seed, train.init_from],
-    ]
-    digest = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()[:10]
-    return f"runs/{config.model.layers}x{config.model.dim}-{digest}"
-
-
-def degrees(config: Config, ranks: int) -> Layout:
+def checked_layout(config: Config, ranks: int) -> Layout:
     """The checked layout on `ranks` ranks, as far as that needs neither the data nor a device."""
     parallel, train = config.parallel, config.train
     replica = parallel.tp * parallel.pp

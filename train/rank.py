@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock, Timeout
 
 from ..conf.schema import Config
 from ..model.errors import UserError
+from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
-from . import hardware
+from . import folder, hardware
 from .checkpoint.resume import Start, find_start
+from .checkpoint.store import remove_partial
 from .data.rows import load_rows
 from .data.tokenizer import load_tokenizer
-from .job import STORE_VARIABLE, Job, check_cpu_compiler, check_gpus, degrees, make_job
+from .job import STORE_VARIABLE, Job, check_cpu_compiler, check_gpus, checked_layout, make_job
 from .report.reporter import reporting
 from .trainer import Data, Trainer
 
@@ -25,8 +26,10 @@ T = TypeVar("T")
 
 
 def run(config: Config) -> None:
+    if STORE_VARIABLE in os.environ:
+        hardware.die_with_parent()
     ranks, local_ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    layout = degrees(config, ranks)
+    layout = checked_layout(config, ranks)
     device = torch.device(hardware.device_type(config.train.device))
     if device.type == "cuda":
         check_gpus(layout, local_ranks)
@@ -39,13 +42,14 @@ def run(config: Config) -> None:
 
     tokenizer = load_tokenizer(config.data.tokenizer)
     job = make_job(config, layout, hardware.inspect(device, local_ranks), tokenizer.size)
-    # Before the ranks meet, so that no collective can time out while one of them tokenises.
+    # Before the ranks meet: those that share a cache wait for its lock, which has no timeout.
     data = Data(tokenizer, *load_rows(config.data, tokenizer))
 
     with _process_group(device, ranks), ExitStack() as until_the_end:
 
         def claim() -> tuple[Job, Start]:
-            until_the_end.enter_context(_lock(job.dir))
+            until_the_end.enter_context(folder.lock(job.dir))
+            remove_partial(job.dir)
             return job, find_start(job, data.fingerprints)
 
         # The leader's job counts, because settings such as ${now:...} resolve differently on each rank.
@@ -57,21 +61,32 @@ def _train(job: Job, mesh: Mesh, data: Data, start: Start) -> None:
     done = start.progress.step
     if done >= job.last_step:
         if mesh.is_leader:
-            print(f"{job.dir} has reached step {done} already. Raise train.steps, or choose another run.dir.")
+            limit = "train.steps" if done >= job.config.train.steps else "train.stop_at"
+            print(f"This run has reached step {done} already. To go on, raise {limit} and give run.dir={job.dir}")
         return
     with reporting(job, done, mesh.is_leader) as report:
         report.say(_summary(job, mesh, data))
         if done:
-            report.say(f"Resuming after step {done}.")
-        try:
+            report.say(f"Resuming after step {done}. Changed settings: {start.changed_settings(job.config) or 'none'}.")
+        with _explaining_out_of_memory(job.layout, mesh.rank):
             Trainer(job, mesh, data, start, report).run()
-        except torch.OutOfMemoryError as error:
-            layout = job.layout
-            raise UserError(
-                f"Rank {mesh.rank} ran out of memory. Lower train.micro_batch_size={layout.micro_batch_size}, set "
-                "parallel.recompute=full or parallel.zero=3, or raise parallel.tp or parallel.pp."
-            ) from error
+        if mesh.is_leader:
+            (job.dir / folder.FINISHED).touch()
         report.say(f"Done at step {job.last_step}. The run is in {job.dir}")
+
+
+@contextmanager
+def _explaining_out_of_memory(layout: Layout, rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # A pipeline schedule wraps whatever its stage raises.
+        if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__)):
+            raise
+        raise UserError(
+            f"Rank {rank} ran out of memory. Lower train.micro_batch_size={layout.micro_batch_size}, set "
+            "parallel.recompute=full or parallel.zero=3, or raise parallel.tp or parallel.pp."
+        ) from error
 
 
 def _from_leader(decide: Callable[[], T]) -> T:
@@ -112,14 +127,8 @@ def _process_group(device: torch.device, ranks: int) -> Iterator[None]:
     if ranks == int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and Path("/sys/class/net/lo").exists():
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=store,
-        rank=int(os.environ.get("RANK", 0)),
-        world_size=ranks,
-        device_id=device if on_gpu else None,
-    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=int(os.environ.get("RANK", 0)), world_size=ranks)
     try:
         yield
     except BaseException:
@@ -128,13 +137,3 @@ def _process_group(device: torch.device, ranks: int) -> Iterator[None]:
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
-
-
-def _lock(run_dir: Path) -> AbstractContextManager[object]:
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        return FileLock(run_dir / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another job is using run.dir={run_dir}. Wait for it, or choose another run.dir.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to run.dir={run_dir}: {error.strerror}. Choose another.") from error

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shardline.conf.entry import DEFAULTS, flatten, to_yaml
+from shardline.conf.convert import DEFAULTS, flatten, to_yaml
 from shardline.launch import generate
 
 from ..commands import SMALL, TORCHRUN, column, compose, in_process, python_module, shardline, train_here
@@ -28,8 +29,9 @@ def test_both_launchers_continue_one_run_on_other_layouts(workspace):
     assert column("moved", "val_loss")[-1] == pytest.approx(column("alone", "val_loss")[-1], abs=1e-4, rel=0)
 
 
-def test_a_sweep_gives_each_job_a_folder_even_over_layouts(workspace):
-    shardline("train", "--multirun", *SMALL, "data.path=text.txt", "parallel.tp=1,2")
+def test_a_sweep_gives_each_job_a_folder_even_over_layouts_and_past_a_failure(workspace):
+    result = shardline("train", "--multirun", *SMALL, "data.path=text.txt", "parallel.tp=1,3,2", succeed=False)
+    assert re.fullmatch(r"error: parallel.tp=3 .*\nerror: 1 of the sweep's jobs failed.\n", result.stderr)
     [one], [two] = (list(workspace.glob(f"runs/*/parallel.tp-{tp}")) for tp in (1, 2))
     assert column(two, "loss") == pytest.approx(column(one, "loss"), abs=1e-4, rel=0)
 
@@ -48,6 +50,32 @@ def test_a_saved_config_reads_back_the_same(workspace):
     config = replace(config, wandb=replace(config.wandb, name=r"${oc.env:HOME} \${x} é: [1, 2]", project="007"))
     (workspace / "saved.yaml").write_text(to_yaml(config), encoding="utf-8")
     assert compose("--config-dir", workspace, "--config-name", "saved") == config
+    with pytest.raises(SystemExit, match="fixes its model and optimizer"):
+        compose("--config-dir", workspace, "--config-name", "saved", "optim=adamw")
+
+
+@pytest.mark.parametrize("text", ["données (1).txt", "2027_01_02", "1.50", "true", "a, b?", "it's C:\\", "[x]\n=", ""])
+def test_text_stays_text(text):
+    config = compose(f"data.path={text}", f"generate.prompt={text}${{x}}")
+    assert (config.data.path, config.generate.prompt) == (text, text + "${x}")
+
+
+def test_hydras_own_syntax_still_works_in_text(workspace, monkeypatch):
+    monkeypatch.setenv("PLACE", "there")
+    config = compose("run.dir=${oc.env:PLACE}/${train.seed}", "data.path=null", "generate.prompt='a, b'")
+    assert (config.run.dir, config.data.path, config.generate.prompt) == ("there/0", None, "a, b")
+    jobs = []
+    in_process(jobs.append, "--multirun", "hydra.sweep.dir=.", "data.path=é.txt,007")
+    assert [job.data.path for job in jobs] == ["é.txt", "007"]
+
+
+def test_ranks_end_with_a_killed_launcher(workspace):
+    command = [sys.executable, "-m", "shardline.launch", "train", *SMALL, "data.path=text.txt", "train.steps=5000"]
+    environment = os.environ | {"TMPDIR": str(workspace)}  # a killed launcher cannot clear up
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as launcher:
+        next(line for line in launcher.stdout if line.startswith("step 1/"))
+        launcher.kill()
+        assert "Done" not in launcher.stdout.read()  # which returns only when no rank holds the pipe
 
 
 def test_generate_continues_what_was_learnt(workspace, capsys):

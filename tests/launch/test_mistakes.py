@@ -5,6 +5,7 @@ import torch
 from filelock import FileLock
 
 from shardline.launch import generate, train
+from shardline.model.layers import Block
 
 from ..commands import SMALL, TORCHRUN, in_process, python_module, shardline, train_here
 
@@ -25,7 +26,7 @@ from ..commands import SMALL, TORCHRUN, in_process, python_module, shardline, tr
         ("+train.stpes=3", r"no setting train\.stpes\. Did you mean train\.steps\?"),
         ("steps=3", r"no setting steps\."),
         ("model=llama9", r"Choose from: gpt2, llama2_13b"),
-        ("train.steps=many", r"train\.steps: .*'many'"),
+        ("train.steps=many", r"train\.steps: .*'many'.*whole number"),
         ("train.steps=0", r"train\.steps=0 is out of range"),
         ("optim.lr=nan", r"optim\.lr=nan is out of range"),
         ("model.heads=3", r"model\.heads from: 1, 2, 4, 8"),
@@ -33,7 +34,7 @@ from ..commands import SMALL, TORCHRUN, in_process, python_module, shardline, tr
         ("model=gpt2 data.seq_len=2048", r"model\.max_positions=1024"),
         ("data.path=test.txt", r"data\.path=test\.txt matches no file.*holds: text\.txt"),
         ("data.val_path=nowhere/*.txt", r"data\.val_path=nowhere/\*\.txt matches no file"),
-        ("data.path=a(b", r"Cannot read the override data\.path=a\(b"),
+        ("train.steps 5", r"Cannot read the override train\.steps"),
         ("optim.lr=1,2", r"--multirun"),
     ],
 )
@@ -71,6 +72,15 @@ def test_no_compiler(workspace, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SystemExit, match=r"no-such-compiler.*train\.compile=false"):
         train_here("train.compile=true")
+
+
+def test_out_of_memory_names_the_settings(workspace, monkeypatch):
+    def fail_as_a_schedule_does(*_):
+        raise RuntimeError("stage failed") from torch.OutOfMemoryError()
+
+    monkeypatch.setattr(Block, "forward", fail_as_a_schedule_does)
+    with pytest.raises(SystemExit, match=r"ran out of memory\. Lower train\.micro_batch_size=8"):
+        train_here()
 
 
 def test_generate_needs_a_checkpoint(workspace):

@@ -40,6 +40,8 @@ CASES = {
     "zero3-pp2-dp2": Case(LLAMA, layout(pp=2, dp=2, zero=3, micro_batch_size=1)),
     "gpipe-one-microbatch": Case(TIED, layout(pp=2, schedule="gpipe", micro_batch_size=8)),
     "interleaved-pp2-dp2": Case(TIED, layout(pp=2, dp=2, schedule="interleaved", micro_batch_size=1)),
+    "pp2-dp2-in-rounds": Case(TIED, layout(pp=2, dp=2, micro_batch_size=1, round_depth=1)),
+    "interleaved-in-rounds": Case(LLAMA, layout(pp=2, schedule="interleaved", round_depth=1)),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),

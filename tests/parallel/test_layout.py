@@ -31,6 +31,11 @@ def test_no_split_has_a_cheaper_costliest_stage(seed):
     assert costliest([len(layers) for layers in split]) == best
 
 
+@pytest.mark.parametrize("microbatches, per_round", [(8, 8), (64, 64), (512, 64), (200, 100), (131, 131)])
+def test_a_large_step_runs_in_rounds(microbatches, per_round):
+    assert Layout(pp=4).microbatches_per_round(microbatches) == per_round
+
+
 def stored_entries(device, case):
     return sum(shard.weight.untyped_storage().nbytes() // 4 for shard in build_engine(device, case).model.shards)
 

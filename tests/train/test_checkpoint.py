@@ -88,26 +88,40 @@ def test_running_a_finished_job_again_changes_nothing(workspace, capsys):
     assert files() == before
 
 
-def test_a_run_without_a_checkpoint_is_not_overwritten_by_another(workspace):
-    train_here("run.dir=run", "checkpoint.enabled=false")
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(workspace):
+    train_here("run.dir=run")
+    shutil.rmtree("run/checkpoints")
     before = metrics("run")
     with pytest.raises(SystemExit, match="holds a finished run"):
         train_here("run.dir=run", "optim.lr=0.1")
     assert metrics("run") == before
 
 
+def test_a_users_own_files_are_not_overwritten(workspace):
+    (workspace / "config.yaml").write_text("mine: 1")
+    with pytest.raises(SystemExit, match=r"config\.yaml that is not shardline's"):
+        train_here("run.dir=.")
+    assert (workspace / "config.yaml").read_text() == "mine: 1"
+
+
+def test_a_resume_shows_what_changed_and_does_not_read_its_own_folder(workspace, capsys):
+    train_here("data.path=.", "run.dir=run", "optim.lr=0.001", "train.stop_at=2")
+    train_here("data.path=.", "run.dir=run", "optim.lr=0.002")
+    assert "Changed settings: optim.lr was 0.001 and is now 0.002." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
         ("model.ffn_dim=48", "model.ffn_dim was 64 and is now 48"),
-        ("data.path=other.txt", "the text of data.path was"),
-        ("optim=muon", "optim was adamw and is now muon"),
+        ("data.path=other.txt", r"the text of data.path was.*train\.init_from=run"),
+        ("optim=muon", r"optim was adamw and is now muon.*train\.init_from=run"),
     ],
 )
 def test_a_different_run_is_refused(workspace, change, message):
     (workspace / "other.txt").write_text("other text " * 100)
     train_here("run.dir=run", "optim=adamw", "train.stop_at=1")
-    with pytest.raises(SystemExit, match=rf"{message}.*train\.init_from=run"):
+    with pytest.raises(SystemExit, match=message):
         train_here("run.dir=run", change)
 
 

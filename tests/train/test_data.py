@@ -47,7 +47,7 @@ def test_order_needs_no_table():
 @pytest.mark.parametrize("seed", range(10))
 def test_packing_makes_every_target_exactly_once(tmp_path, seed):
     rng = random.Random(seed)
-    texts = [bytes(rng.choices(b"abcdefgh", k=rng.randint(1, 40))) for _ in range(rng.randint(1, 12))]
+    texts = [bytes(rng.choices(b"abcdefgh", k=rng.randint(1, 40))) for _ in range(rng.randint(2, 12))]
     seq_len = rng.randint(1, 30)
     rows, _ = rows_of(tmp_path, {f"{index:02}.txt": text for index, text in enumerate(texts)}, seq_len=seq_len)
     batch = rows.batch(np.arange(len(rows) + 1))
@@ -97,6 +97,13 @@ def test_held_out_text_is_never_trained_on(tmp_path):
     seen, held = (rows.batch(np.arange(len(rows))) for rows in (training, validation))
     assert set(seen.tokens.unique().tolist()) | set(seen.targets.unique().tolist()) == {ord("a"), NO_TARGET}
     assert set(held.targets.unique().tolist()) == {ord("b"), EOS, NO_TARGET}
+
+
+def test_a_validation_file_inside_the_training_folder_is_left_out(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    found = sources.open_sources(DataConfig(str(tmp_path), str(tmp_path / "b.txt")))
+    assert [list(source.documents()) for source in found.values()] == [["a"], ["b"]]
 
 
 def test_a_bom_and_crlf_read_like_the_clean_file(tmp_path):

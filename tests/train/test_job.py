@@ -1,7 +1,8 @@
 import pytest
 
+from shardline.train.folder import default_run_dir
 from shardline.train.hardware import Hardware
-from shardline.train.job import default_run_dir, degrees, make_job
+from shardline.train.job import checked_layout, make_job
 
 from ..commands import compose
 
@@ -11,7 +12,7 @@ OLD_CPU = Hardware("cpu", fast_bf16=False, has_fp8=False, memory_per_rank=8 * 2*
 
 def job_for(hardware, ranks, *overrides):
     config = compose(*overrides)
-    return make_job(config, degrees(config, ranks), hardware, tokenizer_size=257)
+    return make_job(config, checked_layout(config, ranks), hardware, tokenizer_size=257)
 
 
 def test_precision_follows_the_hardware():
@@ -34,6 +35,10 @@ def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
 @pytest.mark.parametrize("override", ["optim.lr=0.1", "model.layers=5", "train.seed=1", "data.path=x", "train.steps=9"])
 def test_settings_that_decide_the_result_change_the_default_run_dir(override):
     assert default_run_dir(compose(override)) != default_run_dir(compose())
+
+
+def test_so_does_the_step_that_a_run_starts_from():
+    assert len({default_run_dir(compose("train.init_from=a", f"checkpoint.step={step}")) for step in (1, 2)}) == 2
 
 
 @pytest.mark.parametrize("override", ["parallel.tp=2", "train.stop_at=5", "train.compile=false", "wandb.project=x"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...conf.entry import config_from
+from ...conf.convert import config_from
 from ...conf.schema import Config
 from ...model.errors import UserError, listing
 from ...model.parameters import Placed
@@ -17,6 +17,7 @@ from ..data.tokenizer import Tokenizer, load_tokenizer
 from .tensors import save_tensors
 
 FORMAT = 1
+PARTIAL = "checkpoints/partial"
 
 
 @dataclass
@@ -70,13 +71,9 @@ def save_checkpoint(
     fingerprints: dict[str, str],
 ) -> None:
     """Called on every rank. Older checkpoints go only after this one is complete and on disk."""
-    leader = dist.get_rank() == 0
-    partial = run_dir / "checkpoints" / "partial"
-    if leader:
-        shutil.rmtree(partial, ignore_errors=True)
-    dist.barrier()
+    partial = run_dir / PARTIAL
     save_tensors(tensors, partial)
-    if not leader:
+    if dist.get_rank() != 0:
         return
     tokenizer.save(partial / "tokenizer")
     state = {"format": FORMAT, "progress": asdict(progress), "fingerprints": fingerprints, "config": asdict(config)}
@@ -87,6 +84,11 @@ def save_checkpoint(
     for step in saved_steps(run_dir)[: -config.checkpoint.keep]:
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         shutil.rmtree(_folder(run_dir, step).rename(partial))
+
+
+def remove_partial(run_dir: Path) -> None:
+    """What a job that was killed while saving left behind."""
+    shutil.rmtree(run_dir / PARTIAL, ignore_errors=True)
 
 
 def _folder(run_dir: Path, step: int) -> Path:

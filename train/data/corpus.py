@@ -43,6 +43,7 @@ def prepare(key: str, source: Source, tokenizer: Tokenizer, cache_dir: str) -> C
 
 
 def _write(key: str, source: Source, tokenizer: Tokenizer, folder: Path) -> None:
+    print(f"Tokenising {key} into {folder}", flush=True)
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()

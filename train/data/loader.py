@@ -37,7 +37,8 @@ class Loader:
         def read(first: int) -> Microbatches:
             return self._own_slice(rows, shuffled(np.arange(first, first + batch_size), len(rows), seed))
 
-        with ThreadPoolExecutor(1, "prefetch") as pool:
+        # A new thread starts on GPU 0, and pinning memory there could open a second context.
+        with ThreadPoolExecutor(1, "prefetch", torch.get_device_module(self.device).set_device, (self.device,)) as pool:
             upcoming = pool.submit(read, drawn)
             while True:
                 drawn += batch_size

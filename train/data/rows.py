@@ -52,7 +52,9 @@ def load_rows(config: DataConfig, tokenizer: Tokenizer) -> tuple[Rows, Rows]:
     train, *given = (prepare(key, source, tokenizer, config.cache_dir) for key, source in open_sources(config).items())
 
     def rows(corpus: Corpus, start: int = 0, stop: int | None = None) -> Rows:
-        return Rows(corpus, start, stop or len(corpus.tokens), config.seq_len, config.mask_documents)
+        # One document needs no mask, and attention is faster without.
+        masked = config.mask_documents and len(corpus.ends) > 1
+        return Rows(corpus, start, stop or len(corpus.tokens), config.seq_len, masked)
 
     if given:
         return rows(train), rows(given[0])

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from ...conf.schema import DataConfig
 from ...model.errors import UserError
+from ..folder import holds_run
 
 MAX_FILE_BYTES = 100 * 2**20  # a file is one document, and a tokenizer holds a document in memory many times over
 NOT_PLAIN_TEXT = {
@@ -88,19 +89,25 @@ class PythonDocs:
 
 def open_sources(config: DataConfig) -> dict[str, Source]:
     """By setting. This finds and checks the files, and reads none."""
-    sources: dict[str, Source] = {
-        "data.path": PythonDocs() if config.path is None else TextFiles("data.path", config.path)
-    }
-    if config.val_path is not None:
-        sources["data.val_path"] = TextFiles("data.val_path", config.val_path)
-    return sources
+    training = PythonDocs() if config.path is None else TextFiles("data.path", config.path)
+    if config.val_path is None:
+        return {"data.path": training}
+    validation = TextFiles("data.val_path", config.val_path)
+    if isinstance(training, TextFiles):
+        # As with data.path=books data.val_path=books/val.txt. To give the very same files twice is a choice.
+        held_out = {file.resolve() for file in validation.files}
+        training.files = [file for file in training.files if file.resolve() not in held_out] or training.files
+    return {"data.path": training, "data.val_path": validation}
 
 
-def _files_in(match: Path) -> list[Path]:
+def _files_in(match: Path) -> Iterator[Path]:
+    """Without hidden files, or the folders of runs."""
     if not match.is_dir():
-        return [match]
-    visible = (path for path in match.rglob("*") if not any(part[0] == "." for part in path.relative_to(match).parts))
-    return [path for path in visible if path.is_file()]
+        yield match
+        return
+    for entry in match.iterdir():
+        if not entry.name.startswith(".") and not holds_run(entry):
+            yield from _files_in(entry)
 
 
 def _digest(texts: Iterator[str]) -> str:

@@ -42,11 +42,12 @@ class Display:
         if len(self.recent_speeds) > 2:  # the first step compiles, and says nothing about the others
             status += f"  {timedelta(seconds=round(left))} left"
         self.bar.update(self.task, description=status, completed=metrics.step)
-        if metrics.val_loss is not None:
-            self.say(f"{status}  val_loss {metrics.val_loss:.4f}")
-        elif not self.live and time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES:
+        validated = metrics.val_loss is not None
+        if not self.live and (validated or time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES):
             self.say(status)
             self.last_line = time.monotonic()
+        if validated:
+            self.say(f"step {metrics.step}/{self.steps}  val_loss {metrics.val_loss:.4f}")
 
     def close(self) -> None:
         if self.live:

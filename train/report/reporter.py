@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from ...conf.entry import to_yaml
+from ...conf.convert import to_yaml
+from ..folder import CONFIG, METRICS, PLOT
 from ..job import Job
 from .dashboard import Dashboard
 from .display import Display
@@ -40,7 +41,7 @@ class _Leader(Reporter):
 
     def flush(self) -> None:
         self.file.sync()
-        plot_loss(self.dir / "metrics.jsonl", self.dir / "loss.png")
+        plot_loss(self.dir / METRICS, self.dir / PLOT)
 
 
 @contextmanager
@@ -49,10 +50,10 @@ def reporting(job: Job, steps_done: int, leader: bool) -> Iterator[Reporter]:
         yield Reporter()
         return
     config = job.config
-    (job.dir / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    (job.dir / CONFIG).write_text(to_yaml(config), encoding="utf-8")
     with (
         closing(Display(config.train.steps, config.train.batch_size * config.data.seq_len)) as display,
-        closing(MetricsFile(job.dir / "metrics.jsonl", steps_done)) as file,
+        closing(MetricsFile(job.dir / METRICS, steps_done)) as file,
     ):
         dashboard = Dashboard(config, job.dir, steps_done > 0, display.say) if config.wandb.project else None
         failed = True
