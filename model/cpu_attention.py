@@ -24,15 +24,18 @@ def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, documents: Tens
     """Arguments and result are [tokens, heads, head_dim]."""
     # Queries that share a key head count as more queries of that head, which makes for larger matmuls.
     folded = q.unflatten(1, (k.shape[1], -1)).transpose(0, 1).flatten(1, 2)
-    out, _ = _attention(folded[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], seq_len, documents)
-    return out[0].unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1, 2)
+    # Whole rows have the same tiles, and share each call. Documents are taken one by one, from a single long row.
+    rows = len(q) // seq_len if documents is None else 1
+    by_row = (heads.unflatten(1, (rows, -1)) for heads in (folded, k.transpose(0, 1), v.transpose(0, 1)))
+    out, _ = _attention(*by_row, seq_len, documents)
+    return out.flatten(1, 2).unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _tiles(q: Tensor, k: Tensor, seq_len: int, documents: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
-    """For tensors of [1, kv_heads, tokens, ...]: the index of each tile's queries, that of its keys, and its mask."""
+    """For tensors of [kv_heads, rows, tokens, ...]: the index of each tile's queries and keys, and its mask."""
     group = q.shape[2] // k.shape[2]
     masks = _last_tile_mask(seq_len, group, q.dtype)
-    for first, end in pairwise(range(0, k.shape[2] + 1, seq_len) if documents is None else documents.tolist()):
+    for first, end in pairwise([0, seq_len] if documents is None else documents.tolist()):
         for start in range(first, end, TILE):
             stop = min(start + TILE, end)
             mask = masks[: (stop - start) * group, seq_len - (start - first) : seq_len + stop - start]

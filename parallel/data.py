@@ -1,10 +1,11 @@
 """Data parallelism and mixed precision, through FSDP2."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from ..model.parameters import ParameterMap
@@ -28,11 +29,13 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     # Casting inputs would round the rotary tables.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # FSDP wants one gradient dtype per unit and the vocabulary tables' is fp32, so they share a unit with nothing else.
-    # A table that serves as both embedding and head is left to the stage's own unit.
-    tied_here = stage.spec.tie_embeddings and stage.embedding and stage.head
-    tables = [] if tied_here else [table for table in (stage.embedding, stage.head) if table]
-    for module in filter(None, (*tables, stage.positions, *stage.blocks.values(), stage.norm)):
-        fully_shard(module, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
+    # If they are tied or small, they are left to the stage's own unit.
+    tables = [table for table in (stage.embedding, stage.head) if table]
+    if len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries):
+        tables = []
+    body = filter(None, (stage.positions, *stage.blocks.values(), stage.norm))
+    for modules in (*([table] for table in tables), *_runs_of(body, layout.unit_entries)):
+        fully_shard(modules, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
     fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False)
     for table in tables:
         cast(FSDPModule, table).set_unshard_in_backward(False)  # their backward passes read no weights
@@ -57,6 +60,21 @@ def before_backward(stage: Transformer, zero: int, last: bool) -> None:
 def free_gathered_weights(stage: Transformer) -> None:
     for unit in _units(stage):
         unit.reshard()
+
+
+def _runs_of(modules: Iterable[nn.Module], entries: int) -> Iterator[list[nn.Module]]:
+    run: list[nn.Module] = []
+    for module in modules:
+        run.append(module)
+        if _entries(run) >= entries:
+            yield run
+            run = []
+    if run:
+        yield run
+
+
+def _entries(modules: Iterable[nn.Module]) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
 def _units(stage: Transformer) -> Iterator[FSDPModule]:

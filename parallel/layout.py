@@ -21,6 +21,7 @@ class Layout:
     schedule: str = "1f1b"
     micro_batch_size: int = 1
     recompute: str = "none"
+    unit_entries: int = 2**22  # smaller modules share an FSDP unit, or the latency of its collectives would dominate
     round_depth: int = 16  # see `microbatches_per_round`
 
     @property

@@ -1,13 +1,13 @@
 """Applies a function to whole logical matrices whose pieces lie on many ranks.
 
-The ranks of a stage share the matrices out. In each round, one all-to-all brings a few matrices of one shape to each
-rank, and a second takes the results back. Only a round's matrices are ever whole at once.
+The ranks of a stage share the matrices out. In each round, one all-to-all brings a few matrices to each rank,
+and a second takes the results back. Only a round's matrices are ever whole at once.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,6 @@ from .mesh import Mesh
 from .shards import Shard
 
 ROUND_ENTRIES = {"cpu": 2**20, "cuda": 2**27}  # per rank: enough to fill the device, and no more memory than that
-
-
-class _Round(NamedTuple):
-    shape: tuple[int, ...]
-    names: list[list[str]]  # by rank: the matrices that it works on
 
 
 class MatrixExchange:
@@ -36,43 +31,43 @@ class MatrixExchange:
         self.held: list[dict[str, Piece]] = [pieces for _, pieces in ranks]
         # Every replica holds every piece, so a rank asks only its own.
         self.in_replica = [replica == mesh.dp_replicate.rank() for replica, _ in ranks]
+        self.shapes = {name: piece.shape for pieces in self.held for name, piece in pieces.items()}
         self.rounds = list(self._plan())
 
-    def _plan(self) -> Iterator[_Round]:
-        by_shape = defaultdict(set)
-        for pieces in self.held:
-            for piece in pieces.values():
-                by_shape[piece.shape].add(piece.name)
-        ranks = self.group.size()
-        for shape in sorted(by_shape):
-            names = sorted(by_shape[shape])
-            per_round = ranks * max(ROUND_ENTRIES[self.device.type] // math.prod(shape), 1)
-            for first in range(0, len(names), per_round):
-                yield _Round(shape, [names[first + rank : first + per_round : ranks] for rank in range(ranks)])
+    def _plan(self) -> Iterator[list[list[str]]]:
+        """For each round and rank, the matrices that it works on. They are dealt out in order of size."""
+        names = sorted(self.shapes, key=lambda name: (math.prod(self.shapes[name]), self.shapes[name], name))
+        ranks, first, entries = self.group.size(), 0, 0
+        for dealt in range(ranks, len(names) + ranks, ranks):
+            entries += math.prod(self.shapes[names[dealt - ranks]])
+            if entries >= ROUND_ENTRIES[self.device.type] or dealt >= len(names):
+                yield [names[first + rank : dealt : ranks] for rank in range(ranks)]
+                first, entries = dealt, 0
 
     def transform_gradients(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype
     ) -> Iterator[tuple[Shard, Piece, Tensor]]:
         """For each piece on this rank, its part of `function` of the gradient. `function` takes a batch of matrices."""
-        for shape, names in self.rounds:
+        for names in self.rounds:
             mine = names[self.group.rank()]
             own = [[self.own[name] for name in wanted if name in self.own] for wanted in names]
-            matrices = torch.empty(len(mine), *shape, dtype=dtype, device=self.device)
+            counts = Counter(self.shapes[name] for name in mine)
+            batches = [torch.empty(count, *shape, dtype=dtype, device=self.device) for shape, count in counts.items()]
 
-            parts = self._from_replica(self._parts(matrices, mine))
+            parts = self._from_replica(self._parts(batches, mine))
             gradients = self._from_replica([[piece.in_stored(shard.gradient) for shard, piece in to] for to in own])
             arrived = self._swap(gradients, [[part.shape for part in of_rank] for of_rank in parts], dtype)
             for part, values in zip(_joined(parts), arrived, strict=True):
                 part.copy_(values)
 
-            results = self._parts(function(matrices) if mine else matrices, mine)
+            results = self._parts([function(batch) for batch in batches], mine)
             arrived = self._swap(results, [[piece.size for _, piece in at_rank] for at_rank in own], dtype)
             for (shard, piece), values in zip(_joined(own), arrived, strict=True):
                 yield shard, piece, values
 
-    def _parts(self, matrices: Tensor, names: list[str]) -> list[list[Tensor]]:
-        """By rank, views of the parts of `matrices` that it holds."""
-        named = dict(zip(names, matrices, strict=True))
+    def _parts(self, batches: list[Tensor], names: list[str]) -> list[list[Tensor]]:
+        """By rank, views of the parts of `batches` that it holds."""
+        named = dict(zip(names, (matrix for batch in batches for matrix in batch), strict=True))
         return [[held[name].in_logical(named[name]) for name in names if name in held] for held in self.held]
 
     def _from_replica(self, by_rank: list[list[Tensor]]) -> list[list[Tensor]]:

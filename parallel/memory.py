@@ -1,4 +1,4 @@
-"""A rough, cautious estimate of a rank's memory: enough to choose defaults that fit."""
+"""A rough estimate of a rank's memory: enough to choose defaults that fit."""
 
 from ..model.spec import ModelSpec
 from .layout import Layout, split_layers
@@ -12,9 +12,9 @@ def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: i
     split = split_layers(spec, seq_len, layout.stages)
     tokens = layout.micro_batch_size * seq_len / layout.tp
     microbatches = layout.microbatches_per_round(layout.microbatches(batch_size))
-    saved = _saved_per_token(spec, layout.recompute) * tokens * itemsize
+    saved = _saved_per_token(spec, layout.tp, layout.recompute) * tokens * itemsize
     # The block at work holds everything, and gradients of the same size.
-    working = 2 * _saved_per_token(spec, "none") * tokens * itemsize
+    working = 2 * _saved_per_token(spec, layout.tp, "none") * tokens * itemsize
     logits = min(tokens * spec.vocab_size * itemsize, LOGITS_BYTES["cuda"])
 
     def on_rank(pp_rank: int) -> float:
@@ -38,9 +38,10 @@ def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: i
     return max(map(on_rank, range(layout.pp)))
 
 
-def _saved_per_token(spec: ModelSpec, recompute: str) -> int:
+def _saved_per_token(spec: ModelSpec, tp: int, recompute: str) -> int:
     """Values that one block keeps for its backward pass."""
     if recompute == "full":
         return spec.dim
     products = sum(spec.qkv_widths.values()) + spec.heads * spec.head_dim + sum(spec.up_widths.values()) + 2 * spec.dim
-    return products if recompute == "selective" else products + 2 * spec.dim + spec.ffn_dim
+    normed = 2 * spec.dim * tp  # gathered, so every tensor-parallel rank has them all
+    return products if recompute == "selective" else products + normed + spec.ffn_dim

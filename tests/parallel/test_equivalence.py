@@ -11,8 +11,9 @@ from ..samples import GPT2, LLAMA, TIED, relative_error
 from .harness import Case, assemble, train_plain, train_sharded
 
 
-def layout(tp=1, pp=1, dp=1, micro_batch_size=2, **rest):
-    return Layout(tp=tp, pp=pp, dp=dp, micro_batch_size=micro_batch_size, **rest)
+def layout(tp=1, pp=1, dp=1, micro_batch_size=2, unit_entries=0, **rest):
+    """By default each block is an FSDP unit, as in a large model."""
+    return Layout(tp=tp, pp=pp, dp=dp, micro_batch_size=micro_batch_size, unit_entries=unit_entries, **rest)
 
 
 GRIDS = {
@@ -42,6 +43,9 @@ CASES = {
     "interleaved-pp2-dp2": Case(TIED, layout(pp=2, dp=2, schedule="interleaved", micro_batch_size=1)),
     "pp2-dp2-in-rounds": Case(TIED, layout(pp=2, dp=2, micro_batch_size=1, round_depth=1)),
     "interleaved-in-rounds": Case(LLAMA, layout(pp=2, schedule="interleaved", round_depth=1)),
+    "shared-units-dp2": Case(LLAMA, layout(dp=2, unit_entries=20_000)),
+    "shared-units-zero3-pp2": Case(GPT2, layout(pp=2, dp=2, zero=3, micro_batch_size=1, unit_entries=10**6)),
+    "shared-units-zero2-gpipe": Case(LLAMA, layout(pp=2, dp=2, zero=2, schedule="gpipe", unit_entries=10**6)),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
@@ -103,6 +107,7 @@ BF16_CASES = {
     "compiled-one": Case(TIED, layout(), precision="bf16", compile=True),
     "compiled-gpt2": Case(GPT2, layout(recompute="selective"), precision="bf16", compile=True, documents=False),
     "zero3-dp2": Case(LLAMA, layout(dp=2, zero=3), precision="bf16"),
+    "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),
 }
 

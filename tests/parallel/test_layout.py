@@ -56,7 +56,7 @@ def count_reductions(device, case):
 @pytest.mark.parametrize("pp", [1, 2])
 @pytest.mark.parametrize("zero, per_step", [(0, 1), (1, 1), (2, 4)])
 def test_gradients_are_reduced_once_a_step_below_zero_2(ranks, pp, zero, per_step):
-    layout = Layout(pp=pp, dp=2, zero=zero)
+    layout = Layout(pp=pp, dp=2, zero=zero, unit_entries=0)
     units = LLAMA.layers + 3  # and the embedding, the norm and the head
     assert sum(ranks.run(layout.ranks, "cpu", count_reductions, Case(LLAMA, layout))) == 2 * units * per_step
 
