@@ -2,7 +2,7 @@
 
 python -m bench.one_rank model=llama3_8b parallel.dp=8 data.seq_len=8192 train.batch_size=16
 
-Memory is real. Nothing is communicated, so the speed is an upper bound and the loss means nothing.
+The optimizer is AdamW. Memory is real. Nothing is communicated, so the speed is an upper bound.
 """
 
 import statistics

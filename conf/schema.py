@@ -61,7 +61,7 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
-    name: str = "adamw"
+    name: str = "muon"
     lr: float | None = None
     weight_decay: float = 0.1
     beta1: float = 0.9

@@ -1,5 +1,5 @@
 defaults:
   - no_presets
   - model: tiny
-  - optim: adamw
+  - optim: muon
   - _self_

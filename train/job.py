@@ -17,6 +17,7 @@ from ..parallel.layout import RECOMPUTE_MODES, Layout, check_degrees, check_micr
 from ..parallel.memory import estimate_memory
 from .folder import default_run_dir
 from .hardware import Hardware
+from .optim.schedule import default_learning_rate
 
 # Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
 MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 65536}
@@ -99,8 +100,7 @@ def make_job(config: Config, layout: Layout, hardware: Hardware, tokenizer_size:
         ),
         optim=replace(
             optim,
-            # Follows published rates, which fall with width: about 1e-3 at dim 768 and 3e-4 at 4,096.
-            lr=float(f"{3e-3 * (128 / model.dim) ** (2 / 3):.2g}") if optim.lr is None else optim.lr,
+            lr=default_learning_rate(optim.name, model.dim) if optim.lr is None else optim.lr,
             warmup_steps=min(config.train.steps // 20, 2000) if optim.warmup_steps is None else optim.warmup_steps,
         ),
         run=replace(config.run, dir=str(Path(config.run.dir or default_run_dir(config)).expanduser())),

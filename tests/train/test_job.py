@@ -1,5 +1,7 @@
 import pytest
 
+from shardline.parallel.layout import Layout
+from shardline.parallel.memory import estimate_memory
 from shardline.train.folder import default_run_dir
 from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
@@ -30,6 +32,19 @@ def test_precision_follows_the_hardware():
 def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
     layout = job_for(H100, ranks, *overrides.split()).layout
     assert (layout.zero, layout.micro_batch_size, layout.recompute) == expected
+
+
+@pytest.mark.parametrize("optimizer, rates", [("muon", [1e-2, 3.1e-4]), ("adamw", [3e-3, 3e-4])])
+def test_the_default_learning_rate_falls_with_width(optimizer, rates):
+    jobs = (job_for(H100, 1, f"optim={optimizer}", f"model={model}") for model in ("tiny", "llama3_8b"))
+    assert [job.config.optim.lr for job in jobs] == rates
+
+
+def test_the_memory_estimate_is_near_a_measured_peak():
+    """bench/one_rank.py measured 44.7 GiB for this on a GPU."""
+    spec = compose("model=llama2_70b").model
+    estimate = estimate_memory(spec, Layout(tp=8, pp=4, dp=2), seq_len=4096, batch_size=32, itemsize=2)
+    assert estimate / 2**30 == pytest.approx(44.7, rel=0.1)
 
 
 @pytest.mark.parametrize("override", ["optim.lr=0.1", "model.layers=5", "train.seed=1", "data.path=x", "train.steps=9"])

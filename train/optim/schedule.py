@@ -5,6 +5,12 @@ import math
 from ...conf.schema import OptimConfig
 
 
+def default_learning_rate(optimizer: str, dim: int) -> float:
+    """From about the best rate that we measured at dim 128, down to Llama's 3e-4 at 4,096."""
+    narrow_rate, power = {"adamw": (3e-3, 2 / 3), "muon": (1e-2, 1)}[optimizer]
+    return float(f"{narrow_rate * (128 / dim) ** power:.2g}")
+
+
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     """`step` counts from 1. The rate peaks at the last warm-up step, and reaches its floor at the last step."""
     assert config.lr is not None and config.warmup_steps is not None
