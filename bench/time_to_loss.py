@@ -31,7 +31,7 @@ class Preset:
 PRESETS = {
     "cpu": Preset(
         Shape(dim=128, layers=4, heads=4, kv_heads=2, ffn_dim=384, vocab_size=1024, seq_len=128, rows=16),
-        layout="dp2", steps=150, val_rows=256, first_lr={"adamw": 1.5e-3, "muon": 6e-3},
+        layout="dp2", steps=300, val_rows=256, first_lr={"adamw": 3e-3, "muon": 1.2e-2},
     ),
     "cuda": Preset(
         Shape(dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=8192, seq_len=1024, rows=32),
