@@ -49,8 +49,9 @@ def run(config: Config) -> None:
 
         def claim() -> tuple[Job, Start]:
             until_the_end.enter_context(folder.lock(job.dir))
+            start = find_start(job, data.fingerprints)  # first, so that a refused folder stays untouched
             remove_partial(job.dir)
-            return job, find_start(job, data.fingerprints)
+            return job, start
 
         # The leader's job counts, because settings such as ${now:...} resolve differently on each rank.
         job, start = _from_leader(claim)
