@@ -1,27 +1,64 @@
 """Sampling a continuation, one token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from .batch import Batch
+from .kv_cache import KVCache
+from .sampling import Sampling
 from .transformer import Transformer
 
 
-@torch.no_grad()
-def generate(
-    model: Transformer, prompt: list[int], *, context: int, vocab_size: int, temperature: float, seed: int
-) -> Iterator[int]:
-    """Endless tokens below `vocab_size`, each given the last `context` before it. Temperature 0 is greedy."""
+@dataclass(frozen=True)
+class Decoder:
+    """A model as generation sees it, whole or spread over ranks."""
+
+    stages: Iterable[Transformer]
+    logits: Callable[[Batch, int], Tensor]  # for one token of a one-row batch
+    window: int | None
+    multiple: int = 1  # of tokens, that a batch must have
+
+    @classmethod
+    def of(cls, model: Transformer) -> "Decoder":
+        return cls([model.eval()], partial(_logits, model), model.spec.sliding_window)
+
+
+@torch.inference_mode()
+def _logits(model: Transformer, batch: Batch, token: int) -> Tensor:
     assert model.head
-    device = model.head.weight.device
-    generator = torch.Generator().manual_seed(seed)
-    tokens = list(prompt)
-    while True:
-        features = model.features(Batch.of(torch.tensor([tokens[-context:]], device=device)))
-        logits = model.head.logits(features[-1])[:vocab_size].cpu().double()
-        if temperature == 0:
-            tokens.append(int(logits.argmax()))
-        else:
-            tokens.append(int(torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)))
-        yield tokens[-1]
+    return model.head.logits(model.features(batch.to(model.head.weight.device))[token])
+
+
+def generate(
+    decoder: Decoder, prompt: list[int], sampling: Sampling, context: int, vocab_size: int
+) -> Generator[int, None, None]:
+    """Tokens below `vocab_size`. Whenever the text outgrows `context`, its older half is forgotten."""
+    generator, tokens = torch.Generator().manual_seed(sampling.seed), list(prompt)
+    cache = KVCache(min(context, len(prompt) + sampling.max_new_tokens) + decoder.multiple, decoder.window)
+    with cache.serving(decoder.stages):
+        for _ in range(sampling.max_new_tokens):
+            if len(tokens) > context:
+                tokens, cache.length = tokens[-max(context // 2, 1) :], 0
+            new = tokens[cache.length :]
+            batch = Batch.of(torch.tensor([new + [0] * (-len(new) % decoder.multiple)]))
+            batch = batch._replace(positions=(batch.positions + cache.length).clamp_max(context - 1))
+            logits = decoder.logits(batch, len(new) - 1)
+            cache.length = len(tokens)
+            tokens.append(draw(logits[:vocab_size], sampling, generator))
+            yield tokens[-1]
+
+
+def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    logits, ids = logits.cpu().double(), torch.arange(len(logits))
+    if sampling.top_k or sampling.top_p < 1:
+        logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    reach = ((logits - logits.max()) / sampling.temperature).softmax(0).cumsum(0)
+    # The fewest likeliest tokens that together reach top_p.
+    reach = reach[: int(torch.searchsorted(reach, sampling.top_p)) + 1]
+    return int(ids[torch.searchsorted(reach, reach[-1] * torch.rand((), generator=generator, dtype=reach.dtype))])

@@ -45,17 +45,22 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = spec.head_dim
         self.queries_per_key = spec.heads // spec.kv_heads
-        self.qkv = Linear(spec.dim, spec.qkv_widths, spec.bias)
+        self.qkv = Linear(spec.dim, spec.qkv_widths, spec.bias or spec.qkv_bias)
+        self.q_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else None
+        self.k_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else None
         self.out = Linear(spec.heads * spec.head_dim, {"out": spec.dim}, spec.bias)
+        self.attend: Callable[[Tensor, Tensor, Tensor, Mask], Tensor] = attend  # a KV cache replaces this
 
     def forward(self, x: Tensor, mask: Mask, rotations: Tensor | None) -> Tensor:
         heads = self.qkv(x).unflatten(1, (-1, self.head_dim))
         # Counted from the tensor, because a tensor-parallel rank holds only some of the heads.
         kv_heads = heads.shape[1] // (self.queries_per_key + 2)
         q, k, v = heads.split([kv_heads * self.queries_per_key, kv_heads, kv_heads], dim=1)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
         if rotations is not None:
             q, k = rotate(q, rotations), rotate(k, rotations)
-        return self.out(attend(q, k, v, mask).flatten(1))
+        return self.out(self.attend(q, k, v, mask).flatten(1))
 
 
 class FeedForward(nn.Module):

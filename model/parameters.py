@@ -8,9 +8,11 @@ them knows about layouts.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from .layers import Linear
+from .spec import ModelSpec
 from .transformer import Transformer
 
 
@@ -33,6 +35,11 @@ class Piece:
         offset[dim] += start
         size[dim] = stop - start
         return replace(self, offset=tuple(offset), size=tuple(size), row=row)
+
+    def overlap(self, other: "Piece") -> "tuple[slice, ...]":
+        """Where `other` lies in this piece's values. A slice is empty if they do not meet."""
+        corners = zip(self.offset, self.size, other.offset, other.size, strict=True)
+        return tuple(slice(max(at - own, 0), max(min(at + n - own, size), 0)) for own, size, at, n in corners)
 
     def in_stored(self, stored: Tensor) -> Tensor:
         return stored[self.row : self.row + self.size[0], *(slice(length) for length in self.size[1:])]
@@ -64,6 +71,12 @@ def map_parameters(model: Transformer) -> ParameterMap:
             pieces[name].append(Piece(logical_name, shape, (0,) * len(shape), shape, row))
             row += rows
     return pieces
+
+
+def logical_parameters(spec: ModelSpec) -> list[Piece]:
+    """Each one whole, and as if stored alone."""
+    with torch.device("meta"):
+        return [replace(piece, row=0) for pieces in map_parameters(Transformer(spec)).values() for piece in pieces]
 
 
 def place(pieces: Iterable[Piece], stored: Tensor) -> Iterator[tuple[Piece, Tensor]]:

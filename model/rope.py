@@ -15,7 +15,7 @@ def rotations(spec: ModelSpec, positions: Tensor) -> Tensor:
     if scaling := spec.rope_scaling:
         turns = scaling.original_positions * frequencies / (2 * math.pi)
         kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept * (scaling.kind == "llama3"))
     angles = positions.reshape(-1, 1, 1) * frequencies
     return torch.stack([angles.cos(), angles.sin()])
 

@@ -11,16 +11,22 @@ def divisors(number: int) -> list[int]:
 
 @dataclass
 class RopeScaling:
-    """Llama 3's stretch of the slow rotary frequencies."""
+    """Slows the rotary frequencies by `factor`: all of them (`linear`), or only the slow ones (`llama3`)."""
 
+    kind: str = "llama3"
     factor: float = 8.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_positions: int = 8192
 
+    def __post_init__(self) -> None:
+        require_choice("model.rope_scaling.kind", self.kind, ("llama3", "linear"))
+
 
 @dataclass
 class ModelSpec:
+    pretrained: str | None = None
+    family: str | None = None  # the Hugging Face architecture that an export prefers
     dim: int = 128
     layers: int = 4
     heads: int = 4
@@ -36,12 +42,15 @@ class ModelSpec:
     rope_scaling: RopeScaling | None = None
     activation: str = "swiglu"
     bias: bool = False
+    qkv_bias: bool = False  # `bias` implies it
+    qk_norm: bool = False
+    sliding_window: int | None = None
     tie_embeddings: bool = False
     dropout: float = 0.0
     init_std: float = 0.02
 
     def __post_init__(self) -> None:
-        require_range("model", self, "dim layers heads ffn_dim max_positions rope_theta", 1)
+        require_range("model", self, "dim layers heads ffn_dim max_positions rope_theta sliding_window", 1)
         require_range("model", self, "kv_heads head_dim vocab_size norm_eps init_std", 0)
         require_range("model", self, "dropout", 0, below=1)
         require_choice("model.norm", self.norm, ("rms", "layer"))
@@ -86,14 +95,17 @@ class ModelSpec:
     @property
     def parameter_count(self) -> int:
         norm = self.dim * (2 if self.norm == "layer" else 1)
-        biases = sum(self.qkv_widths.values()) + sum(self.up_widths.values()) + 2 * self.dim if self.bias else 0
+        vectors = 2 * norm + 2 * self.head_dim * self.qk_norm
+        vectors += sum(self.qkv_widths.values()) * (self.bias or self.qkv_bias)
+        vectors += (sum(self.up_widths.values()) + 2 * self.dim) * self.bias
         positions = self.dim * (self.max_positions or 0) if self.positions == "learned" else 0
         vocabulary = self.head_weights * (1 if self.tie_embeddings else 2)
-        return self.layers * (self.block_weights + biases + 2 * norm) + norm + positions + vocabulary
+        return self.layers * (self.block_weights + vectors) + norm + positions + vocabulary
 
     def block_flops(self, seq_len: int) -> int:
         """Per token, forward and backward. Causal attention counts at half, and recomputation not at all."""
-        return 6 * (self.block_weights + self.heads * self.head_dim * seq_len)
+        unseen = max(seq_len - (self.sliding_window or seq_len), 0)
+        return 6 * (self.block_weights + self.heads * self.head_dim * (seq_len - unseen**2 // seq_len))
 
     @property
     def head_flops(self) -> int:

@@ -65,7 +65,7 @@ class Transformer(nn.Module):
             if self.positions:
                 hidden = hidden + self.positions(batch.positions.flatten())
             hidden = self.dropout(hidden)
-        mask = Mask.of(batch)
+        mask = Mask.of(batch, self.spec.sliding_window)
         rotations = rope.rotations(self.spec, batch.positions) if self.spec.positions == "rope" else None
         for block in self.blocks.values():
             hidden = block(hidden, mask, rotations)

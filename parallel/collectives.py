@@ -1,4 +1,4 @@
-"""Collectives over the token axis, each paired with its backward. torch.compile traces through them."""
+"""Collectives of activations, each paired with its backward. torch.compile traces through them."""
 
 from typing import Any, cast
 
@@ -59,6 +59,11 @@ class _ScatterTokens(torch.autograd.Function):
 def gather_tokens(shard: Tensor, group: ProcessGroup) -> Tensor:
     """From this rank's tokens to all of them."""
     return cast(Tensor, _GatherTokens.apply(shard, group))
+
+
+def gather_features(shard: Tensor, group: ProcessGroup) -> Tensor:
+    """From [tokens, features] on each rank to [tokens, ranks, features]."""
+    return gather_tokens(shard[None], group).transpose(0, 1)
 
 
 def scatter_tokens(partial: Tensor, group: ProcessGroup) -> Tensor:

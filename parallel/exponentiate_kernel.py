@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 HEADROOM = 30.0  # e**30 times any vocabulary is far from overflow, even in the matmuls that follow
+BLOCK, WARPS = 4096, 8
 
 
 @triton.jit
@@ -46,8 +47,8 @@ def _kernel(
     tl.store(totals + row, tl.sum(sums))
 
 
-def exponentiate(logits: Tensor, block: int = 4096, warps: int = 8) -> tuple[Tensor, Tensor]:
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = logits.shape
     shifts, totals = torch.empty(2, rows, 1, dtype=torch.float32, device=logits.device)
-    _kernel[(rows,)](logits, shifts, totals, width, block, HEADROOM, num_warps=warps)
+    _kernel[(rows,)](logits, shifts, totals, width, BLOCK, HEADROOM, num_warps=WARPS)
     return shifts, totals

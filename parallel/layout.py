@@ -69,6 +69,22 @@ def split_layers(spec: ModelSpec, seq_len: int, stages: int) -> list[range]:
     return [range(*bounds) for bounds in pairwise(accumulate(counts, initial=0))]
 
 
+def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
+    """Each tensor-parallel rank's query heads, and the KV heads that they read. Ranks may differ in how many."""
+    group = spec.heads // spec.kv_heads
+    if tp <= spec.kv_heads:
+        return [(range(keys.start * group, keys.stop * group), keys) for keys in _deal(range(spec.kv_heads), tp)]
+    return [
+        (queries, range(key, key + 1))
+        for key, ranks in enumerate(_deal(range(tp), spec.kv_heads))
+        for queries in _deal(range(key * group, (key + 1) * group), len(ranks))
+    ]
+
+
+def _deal(items: range, hands: int) -> list[range]:
+    return [items[len(items) * hand // hands : len(items) * (hand + 1) // hands] for hand in range(hands)]
+
+
 def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
     """Those that divide a replica's rows into a number of microbatches that the schedule takes."""
     rows = batch_size // layout.dp
@@ -76,10 +92,10 @@ def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
 
 
 def check_degrees(layout: Layout, spec: ModelSpec, seq_len: int, batch_size: int) -> None:
-    tps = [tp for tp in divisors(spec.kv_heads) if seq_len % tp == 0]
+    tps = [tp for tp in divisors(seq_len) if tp <= spec.heads]
     if layout.tp not in tps:
         raise UserError(
-            f"parallel.tp={layout.tp} must divide both model.kv_heads={spec.kv_heads} and data.seq_len={seq_len}. "
+            f"parallel.tp={layout.tp} must be at most model.heads={spec.heads}, and divide data.seq_len={seq_len}. "
             f"Choose parallel.tp from: {listing(tps)}."
         )
     if layout.stages > spec.layers + 1:

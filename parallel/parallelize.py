@@ -15,23 +15,25 @@ from .fp8 import use_fp8
 from .layout import Layout, split_layers
 from .mesh import Mesh
 from .pipeline import Pipeline
+from .precision import COMPUTE_DTYPES
 from .recompute import recompute_blocks
 from .shards import Shard
 from .tensor import shard_tensors
 
-COMPUTE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-
 
 @dataclass
 class ParallelModel:
+    spec: ModelSpec
     mesh: Mesh
     dtype: torch.dtype
     pipeline: Pipeline
     shards: list[Shard]
 
-    def weights(self) -> Iterator[tuple[Piece, Tensor]]:
+    def weights(self, owned: bool = False) -> Iterator[tuple[Piece, Tensor]]:
+        """With `owned`, each piece is on one rank only."""
         for shard in self.shards:
-            yield from place(shard.pieces, shard.weight)
+            if shard.owned or not owned:
+                yield from place(shard.pieces, shard.weight)
 
 
 def parallelize(
@@ -56,7 +58,7 @@ def parallelize(
         stages[index] = stage
 
     hidden = torch.empty(layout.micro_batch_size * seq_len // layout.tp, spec.dim, dtype=dtype, device="meta")
-    return ParallelModel(mesh, dtype, Pipeline(stages, mesh, layout, hidden), shards)
+    return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, hidden), shards)
 
 
 def _materialise(stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str], mesh: Mesh) -> list[Shard]:

@@ -1,6 +1,7 @@
 """Runs microbatches through the stages of this rank, on a schedule from torch.distributed.pipelining."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -37,8 +38,6 @@ class _MicrobatchRunner(nn.Module):
 
 
 class Pipeline:
-    """Both methods return the summed loss on a rank that holds the last stage, and zero elsewhere."""
-
     def __init__(self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, hidden: Tensor) -> None:
         """`stages` are by their place in the pipeline. `hidden` has the shape and dtype of what passes between them."""
         self.stages = stages
@@ -52,7 +51,7 @@ class Pipeline:
         self.schedule = None
 
     def forward_backward(self, microbatches: Sequence[Batch]) -> Tensor:
-        """Every call must bring the same number of microbatches."""
+        """The summed loss, or zero on a rank without the last stage. Every call must make rounds of one size."""
         self.microbatches[:] = microbatches
         numbers = torch.arange(len(microbatches))
         losses: list[Tensor] = []
@@ -69,24 +68,31 @@ class Pipeline:
             losses += found
         return self._total(losses)
 
-    @torch.no_grad()
-    def forward(self, microbatches: Sequence[Batch]) -> Tensor:
-        """With no backward passes to interleave, each microbatch simply flows downstream."""
-        group, losses = self.mesh.pp, []
-        for batch in microbatches:
-            for index, stage in self.stages.items():
-                hidden = None
-                if not stage.embedding:
-                    hidden = torch.empty_like(self.hidden, device=self.mesh.device)
-                    dist.recv(hidden, group=group, group_src=(index - 1) % group.size())
-                output = stage(batch, hidden)
-                if stage.head:
-                    losses.append(output)
-                else:
-                    dist.send(output, group=group, group_dst=(index + 1) % group.size())
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For calls of `forward`: no gradients, no dropout, and no compilation, which they are too few to repay."""
         for stage in self.stages.values():
+            stage.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+        for stage in self.stages.values():
+            stage.train()
             free_gathered_weights(stage)
-        return self._total(losses)
+
+    def forward(self, batch: Batch) -> Tensor | None:
+        """The head's result, on the rank that has it. With no backward pass to interleave, a batch simply flows on."""
+        group = self.mesh.pp
+        shape = batch.tokens.numel() // self.layout.tp, self.hidden.shape[1]
+        for index, stage in self.stages.items():
+            hidden = None
+            if not stage.embedding:
+                hidden = self.hidden.new_empty(shape, device=self.mesh.device)
+                dist.recv(hidden, group=group, group_src=(index - 1) % group.size())
+            output = stage(batch, hidden)
+            if stage.head:
+                return output
+            dist.send(output, group=group, group_dst=(index + 1) % group.size())
+        return None
 
     def _total(self, losses: list[Tensor]) -> Tensor:
         if not losses:

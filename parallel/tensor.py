@@ -11,47 +11,100 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ..model.layers import Linear, Projection
+from ..model.layers import Attention, Linear, Projection
 from ..model.parameters import ParameterMap
+from ..model.spec import ModelSpec
 from ..model.transformer import Transformer
-from .collectives import gather_tokens, scatter_tokens
+from .collectives import gather_features, gather_tokens, scatter_tokens
+from .layout import split_heads
 from .vocabulary import FusedHead, ShardedEmbedding
 
 OUTPUTS, INPUTS = 0, 1  # the dim of a weight that is split: column- and row-parallel, in Megatron's terms
 PLAN = {"attention.qkv": OUTPUTS, "attention.out": INPUTS, "ffn.up": OUTPUTS, "ffn.down": INPUTS}
 VOCABULARY_MULTIPLE = 64  # matmul kernels are much slower on odd sizes such as GPT-2's 50,257
+KV_MULTIPLE = 8  # fp8 needs a multiple of 16 rows, which K and V make together
 
 
 def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup, device: torch.device) -> set[str]:
     """Shard `stage` and its `pieces` in place. Returns the parameters that stay whole on every rank.
 
-    Each rank applies those to its own tokens only, so their gradients must be summed over `group`.
+    Each rank applies those to its own tokens or heads only, so their gradients must be summed over `group`.
     """
-    whole = set(pieces)
+    whole, shares = set(pieces), _shares(stage.spec, group)
 
-    def shard(name: str, dim: int, multiple: int = 1) -> nn.Parameter:
+    def shard(name: str, dim: int) -> nn.Parameter:
         whole.remove(name)
-        return _keep_share(pieces, name, dim, multiple, group)
+        return _keep_shares(pieces, name, dim, shares)
 
     if stage.embedding:
-        stage.embedding = ShardedEmbedding(shard("embedding.weight", 0, VOCABULARY_MULTIPLE), group)
+        stage.embedding = ShardedEmbedding(shard("embedding.weight", 0), group)
     if stage.head:
         tied = "head.weight" not in pieces
-        weight = stage.get_parameter("embedding.weight") if tied else shard("head.weight", 0, VOCABULARY_MULTIPLE)
+        weight = stage.get_parameter("embedding.weight") if tied else shard("head.weight", 0)
         stage.head = FusedHead(stage.spec, weight, group, device)
     if group.size() == 1:
         return set()
 
     if stage.positions:
         stage.positions.register_forward_pre_hook(lambda _, args: args[0].chunk(group.size())[group.rank()])
-    for path, linear in stage.named_modules():
-        if isinstance(linear, Linear):
+    for path, module in stage.named_modules():
+        if isinstance(module, Attention) and group.size() > stage.spec.kv_heads:
+            _share_kv_head(module, stage.spec, shares["q"], group)
+        elif isinstance(module, Linear):
             dim = PLAN[path.split(".", 2)[2]]
-            linear.weight = shard(f"{path}.weight", dim)
-            if dim == OUTPUTS and linear.bias is not None:
-                linear.bias = shard(f"{path}.bias", 0)
-            linear.project = partial(_column_parallel if dim == OUTPUTS else _row_parallel, linear.project, group)
+            module.weight = shard(f"{path}.weight", dim)
+            if dim == OUTPUTS and module.bias is not None:
+                module.bias = shard(f"{path}.bias", 0)
+            module.project = partial(_column_parallel if dim == OUTPUTS else _row_parallel, module.project, group)
     return whole
+
+
+def _shares(spec: ModelSpec, group: ProcessGroup) -> dict[str, range]:
+    """This rank's features of each logical parameter. Any past its end are padding."""
+
+    def even(features: int, multiple: int = 1) -> range:
+        share = multiple * math.ceil(features / (multiple * group.size()))
+        return range(group.rank() * share, (group.rank() + 1) * share)
+
+    own_heads = split_heads(spec, group.size())[group.rank()]
+    queries, keys = (range(heads.start * spec.head_dim, heads.stop * spec.head_dim) for heads in own_heads)
+    if group.size() > spec.kv_heads:
+        keys = even(spec.kv_heads * spec.head_dim, KV_MULTIPLE)
+    return {
+        **dict.fromkeys(("q", "out"), queries),
+        **dict.fromkeys(("k", "v"), keys),
+        **dict.fromkeys(("gate", "up", "down"), even(spec.ffn_dim)),
+        **dict.fromkeys(("embedding", "head"), even(spec.vocab_size, VOCABULARY_MULTIPLE)),
+    }
+
+
+def _keep_shares(pieces: ParameterMap, name: str, dim: int, shares: dict[str, range]) -> nn.Parameter:
+    """Narrow each piece of `name` to this rank's share, and return a parameter for them."""
+    kept, shape = [], [0]
+    for piece in pieces[name]:
+        share = shares[piece.name.split(".")[-2]]
+        kept.append(piece.narrow(dim, share.start, share.stop, row=shape[0]))
+        size = [len(share) if axis == dim else length for axis, length in enumerate(piece.size)]
+        shape = [shape[0] + size[0], *size[1:]]
+    pieces[name] = [piece for piece in kept if piece]
+    return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def _share_kv_head(attention: Attention, spec: ModelSpec, queries: range, group: ProcessGroup) -> None:
+    """With more ranks than KV heads, each rank computes some of K's and V's features, and gathers those of its head.
+
+    Copying the head's weights to its ranks would spare that, but the copies' gradients would have to be kept equal.
+    """
+    project, width = attention.qkv.project, len(queries)
+    first = queries.start // (attention.queries_per_key * spec.head_dim) * spec.head_dim
+
+    def with_whole_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = project(x, weight, bias)
+        k_and_v = gather_features(out[:, width:], group).chunk(2, dim=2)
+        return torch.cat([out[:, :width], *(each.flatten(1).narrow(1, first, spec.head_dim) for each in k_and_v)], 1)
+
+    attention.qkv.project = with_whole_head
+    attention.queries_per_key = width // spec.head_dim
 
 
 def _column_parallel(
@@ -63,15 +116,3 @@ def _column_parallel(
 def _row_parallel(project: Projection, group: ProcessGroup, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = scatter_tokens(project(x, weight, None), group)
     return out if bias is None else out + bias
-
-
-def _keep_share(pieces: ParameterMap, name: str, dim: int, multiple: int, group: ProcessGroup) -> nn.Parameter:
-    """Narrow each piece of `name` to this rank's share, and return a parameter for them, padded alike on all ranks."""
-    kept, shape = [], [0]
-    for piece in pieces[name]:
-        share = multiple * math.ceil(piece.size[dim] / (multiple * group.size()))
-        kept.append(piece.narrow(dim, group.rank() * share, (group.rank() + 1) * share, row=shape[0]))
-        size = [share if axis == dim else length for axis, length in enumerate(piece.size)]
-        shape = [shape[0] + size[0], *size[1:]]
-    pieces[name] = [piece for piece in kept if piece]
-    return nn.Parameter(torch.empty(shape, device="meta"))

@@ -100,6 +100,10 @@ class FusedHead(Head):
             return loss
         return cast(Tensor, _KnownGradient.apply(hidden, reduce_scatter(gradient, self.group), loss))
 
+    def whole_logits(self, hidden: Tensor, token: int) -> Tensor:
+        """Those of one token, over the whole vocabulary and its padding."""
+        return all_gather(self.logits(all_gather(hidden, self.group)[token]), self.group)
+
     def _chunk_tokens(self) -> int:
         """Each chunk costs a pass over the weight's gradient, so a chunk of logits is at least as large as that."""
         rows, dim = self.weight.shape

@@ -11,23 +11,24 @@ from ..samples import GPT2, LLAMA, batch_of, plain_model, relative_error
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_attention_and_its_gradients_match_a_dense_mask_in_fp64(device_type, seed, dtype, tolerance):
     torch.manual_seed(seed)
     rows, seq_len = 2, int(torch.randint(2, 300, ()))
     heads, kv_heads = [(4, 4), (4, 2), (3, 1)][seed % 3]
     starts = torch.rand(rows, seq_len) < [0.005, 0.05, 0.6][seed % 3] if seed % 4 else None
+    window = [3, 63, 64, 65, 7, 100, 2, 128][seed - 8] if seed >= 8 else None
     batch = Batch.of(torch.zeros(rows, seq_len, dtype=torch.int64), starts=starts)
     *inputs, grad = (torch.randn(rows * seq_len, count, 16).to(dtype) for count in (heads, kv_heads, kv_heads, heads))
 
     owner = (batch.positions.flatten() == 0).cumsum(0)
     exact = [tensor.double().requires_grad_() for tensor in inputs]
-    allowed = (owner[:, None] == owner).tril()
+    allowed = (owner[:, None] == owner).tril().triu(1 - (window or seq_len))
     expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in exact), allowed, enable_gqa=True)
     expected = [expected.transpose(0, 1), *torch.autograd.grad(expected.transpose(0, 1), exact, grad.double())]
 
     inputs = [tensor.to(device_type).requires_grad_() for tensor in inputs]
-    out = attend(*inputs, Mask.of(batch.to(torch.device(device_type))))
+    out = attend(*inputs, Mask.of(batch.to(torch.device(device_type)), window))
     for actual, wanted in zip([out, *torch.autograd.grad(out, inputs, grad.to(device_type))], expected, strict=True):
         assert relative_error(actual.detach(), wanted.detach()) < tolerance
 

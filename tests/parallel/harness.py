@@ -15,7 +15,7 @@ from shardline.parallel.layout import Layout
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.parallelize import parallelize
 from shardline.train.data.loader import Microbatches
-from shardline.train.engine import Engine
+from shardline.train.engine import Engine, evaluate
 from shardline.train.optim.muon import orthogonalise
 
 from ..samples import ROWS, SEED, SEQ_LEN, batch_of, disturb_vectors, plain_model
@@ -70,6 +70,10 @@ def build_engine(device, case):
     return Engine(model, OptimConfig(name=case.optimizer))
 
 
+def state_of(engine):
+    return [*engine.model.weights(), *engine.optimizer_state()]
+
+
 def own_rows(engine, case):
     size, share = case.layout.micro_batch_size, ROWS // case.layout.dp
     first = engine.model.mesh.dp_rank * share
@@ -105,11 +109,11 @@ def train_sharded(device, case):
     # Later batches hold other numbers of documents, which must not compile anything again.
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in range(STEPS):
-            totals = engine.step(microbatches(engine, case, step), LR)
+            totals = engine.step(microbatches(engine, case, step), LR, step)
             record.losses.append(totals.loss)
             record.grad_norms.append(totals.grad_norm)
             if step == STEPS // 2:
-                record.val_loss = engine.evaluate(microbatches(engine, case, STEPS))
+                record.val_loss = evaluate(model, [microbatches(engine, case, STEPS)])[0]
     record.final = snapshot(model.weights())
     return record
 

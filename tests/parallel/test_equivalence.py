@@ -27,6 +27,8 @@ GRIDS = {
     "tp2-pp2-dp2": layout(tp=2, pp=2, dp=2),
 }
 HEAVY_HEAD = replace(TIED, vocab_size=2001)  # outweighs the blocks, so the last stage has none
+NINE_HEADS = replace(TIED, heads=9, kv_heads=3, head_dim=8)  # as SmolLM2-135M has
+MQA = replace(LLAMA, heads=3, kv_heads=1, head_dim=16, qkv_bias=True, qk_norm=True, sliding_window=11)
 
 CASES = {
     **{f"{name}-untied": Case(LLAMA, grid) for name, grid in GRIDS.items()},
@@ -49,6 +51,12 @@ CASES = {
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
+    "nine-heads-tp2-pp2": Case(NINE_HEADS, GRIDS["tp2-pp2"]),
+    "nine-heads-tp4": Case(NINE_HEADS, layout(tp=4), optimizer="muon"),
+    "nine-heads-tp8": Case(NINE_HEADS, layout(tp=8)),
+    "mqa-tp2-dp2": Case(MQA, layout(tp=2, dp=2, zero=3, recompute="selective"), optimizer="muon"),
+    "mqa-tp2-pp2-whole-rows": Case(MQA, GRIDS["tp2-pp2"], documents=False),
+    "twice-as-many-ranks-as-kv-heads": Case(LLAMA, layout(tp=4, dp=2)),
     "no-document-mask": Case(LLAMA, GRIDS["tp2-pp2"], documents=False),
     "recompute-selective": Case(LLAMA, layout(tp=2, dp=2, recompute="selective")),
     "recompute-full": Case(GPT2, layout(pp=2, dp=2, zero=3, recompute="full")),
@@ -62,6 +70,8 @@ CASES = {
     "compiled-tp2-pp2": Case(LLAMA, GRIDS["tp2-pp2"], compile=True),
     "compiled-tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], compile=True),
     "compiled-gpt2-tp2-dp2": Case(GPT2, GRIDS["tp2-dp2"], compile=True, documents=False),
+    "compiled-nine-heads-tp2": Case(NINE_HEADS, GRIDS["tp2"], compile=True),
+    "compiled-mqa-tp2": Case(MQA, GRIDS["tp2"], compile=True),
     "compiled-recompute-selective": Case(LLAMA, layout(tp=2, recompute="selective"), compile=True),
     "compiled-recompute-full": Case(LLAMA, layout(recompute="full"), compile=True),
 }
@@ -107,6 +117,7 @@ BF16_CASES = {
     "compiled-one": Case(TIED, layout(), precision="bf16", compile=True),
     "compiled-gpt2": Case(GPT2, layout(recompute="selective"), precision="bf16", compile=True, documents=False),
     "zero3-dp2": Case(LLAMA, layout(dp=2, zero=3), precision="bf16"),
+    "mqa-tp2": Case(MQA, GRIDS["tp2"], precision="bf16"),
     "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),
 }

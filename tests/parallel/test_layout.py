@@ -1,5 +1,5 @@
 import random
-from itertools import combinations_with_replacement, pairwise
+from itertools import combinations_with_replacement, pairwise, product
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch
 from shardline.model.parameters import map_parameters
 from shardline.model.spec import ModelSpec
 from shardline.model.transformer import Transformer
-from shardline.parallel.layout import Layout, split_layers
+from shardline.parallel.layout import Layout, split_heads, split_layers
 
 from ..samples import LLAMA
 from .harness import Case, build_engine, microbatches
@@ -36,6 +36,17 @@ def test_a_large_step_runs_in_rounds(microbatches, per_round):
     assert Layout(pp=4).microbatches_per_round(microbatches) == per_round
 
 
+@pytest.mark.parametrize("kv_heads, group", list(product(range(1, 7), range(1, 6))))
+def test_every_query_head_is_on_one_rank_with_its_kv_head(kv_heads, group):
+    spec = ModelSpec(heads=kv_heads * group, kv_heads=kv_heads, head_dim=2)
+    for tp in range(1, spec.heads + 1):
+        split = split_heads(spec, tp)
+        assert len(split) == tp
+        assert [head for queries, _ in split for head in queries] == list(range(spec.heads))
+        for queries, keys in split:
+            assert queries and {head // group for head in queries} == set(keys)
+
+
 def stored_entries(device, case):
     return sum(shard.weight.untyped_storage().nbytes() // 4 for shard in build_engine(device, case).model.shards)
 
@@ -49,7 +60,7 @@ def test_each_rank_stores_only_its_part(ranks):
 def count_reductions(device, case):
     engine = build_engine(device, case)
     with torch.profiler.profile() as profile:
-        engine.step(microbatches(engine, case, 0), 1e-3)
+        engine.step(microbatches(engine, case, 0), 1e-3, 0)
     return sum(event.name.startswith("FSDP::post_backward_reduce") for event in profile.events())
 
 

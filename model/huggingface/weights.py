@@ -1,0 +1,104 @@
+"""Between logical parameters and the tensors in Hugging Face's files."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import UserError, listing
+from ..parameters import Piece, logical_parameters
+from ..spec import ModelSpec
+from ..stored import Part, StoredTensors
+
+HEAD = "lm_head.weight"
+# For each word of our names, theirs.
+LLAMA_WORDS = {
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "out": "o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn": "mlp",
+    "norm": "model.norm",
+    "head": "lm_head",
+} | {name: f"{name}_proj" for name in ("q", "k", "v", "gate", "up", "down")}
+GPT2_WORDS = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "blocks": "transformer.h",
+    "attention_norm": "ln_1",
+    "attention": "attn",
+    **dict.fromkeys("qkv", "c_attn"),
+    **dict.fromkeys(("out", "down"), "c_proj"),
+    "ffn_norm": "ln_2",
+    "ffn": "mlp",
+    "up": "c_fc",
+    "norm": "transformer.ln_f",
+    "head": "lm_head",
+}
+BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # older files store these constants
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass
+class TheirTensor:
+    """Logical parameters joined by rows. GPT-2 stores the transpose of that."""
+
+    transposed: bool
+    pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.shape[0] for piece in self.pieces)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = (self.rows, *self.pieces[0].shape[1:])
+        return shape[::-1] if self.transposed else shape
+
+
+def their_tensors(spec: ModelSpec) -> dict[str, TheirTensor]:
+    gpt2, tensors = spec.family == "gpt2", {}
+    for piece in logical_parameters(spec):
+        key = ".".join((GPT2_WORDS if gpt2 else LLAMA_WORDS).get(word, word) for word in piece.name.split("."))
+        tensor = tensors.setdefault(key, TheirTensor(gpt2 and piece.name.startswith("blocks") and len(piece.shape) > 1))
+        tensor.pieces.append(replace(piece, row=tensor.rows))
+    return tensors
+
+
+def index_files(files: list[Path], spec: ModelSpec) -> StoredTensors:
+    """From their headers. They must hold what `spec` describes, and nothing else."""
+    found, parts = _headers(files), {}
+    for key, tensor in their_tensors(spec).items():
+        spellings = [key, key.removeprefix("transformer.").removeprefix("model.")]  # as a bare base model saves them
+        if spec.tie_embeddings and tensor.pieces[0].name == "embedding.weight":
+            spellings.append(HEAD)
+        copies = [(name, *found.pop(name)) for name in spellings if name in found]
+        if not copies:
+            raise UserError(f"its files have no tensor {key}.")
+        for _, _, shape, dtype in copies:
+            if shape != tensor.shape or dtype not in FLOATS:
+                raise UserError(f"{key} is {dtype} {list(shape)}, and its config needs floats of {list(tensor.shape)}.")
+        for piece in tensor.pieces:
+            first, *others = (Part(piece, file, name, tensor.transposed) for name, file, *_ in copies)
+            sample = (slice(0, 1024), *(slice(0, length) for length in piece.shape[1:]))
+            if any(not first.read(sample).equal(other.read(sample)) for other in others):
+                raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from {key}. Set it to false.")
+            parts[piece.name] = [first]
+    if unknown := [key for key in found if not BUFFERS.search(key)]:
+        raise UserError(f"its files hold tensors that its config does not describe: {listing(map(repr, unknown[:5]))}.")
+    return StoredTensors(parts)
+
+
+def _headers(files: list[Path]) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    found = {}
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.offset_keys():
+                    found[key] = path, tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{path} cannot be read ({error}). Download it again; in a clone, with Git LFS.") from error
+    return found
