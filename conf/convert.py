@@ -40,4 +40,6 @@ def literal(value: Any) -> Any:
     """Escapes text, so that no part of it is taken for an interpolation."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

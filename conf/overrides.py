@@ -18,6 +18,7 @@ TYPES = {
     for section in fields(Config)
     for setting in fields(cast(Any, section.type))
 }
+PROSE = ("generate.prompt", "generate.system")  # not even `null` or `${...}` means anything in these
 
 
 def quote_text(argument: str, sweeping: bool) -> str:
@@ -25,7 +26,7 @@ def quote_text(argument: str, sweeping: bool) -> str:
     key, equals, value = argument.partition("=")
     if not equals or TYPES.get(key) not in (str, str | None) or re.fullmatch(r"""(['"]).*\1""", value, re.DOTALL):
         return argument
-    if key == "generate.prompt":
+    if key in PROSE:
         return f"{key}={QuotedString(literal(value), Quote.single).with_quotes()}"
     if sweeping and re.search(r"^\w+\(.*\)$|\$\{", value):  # commas here belong to choice(a,b) or ${f:a,b}
         return argument

@@ -1,26 +1,69 @@
 """Every setting, with its type and default. docs/configuration.md says what each one means.
 
-None means that the run chooses: see train/job.py.
+None and "auto" mean that the run chooses: see train/job.py.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
-from ..model.errors import require_choice, require_range
+from ..model.errors import UserError, require_choice, require_range
+from ..model.sampling import Sampling
 from ..model.spec import ModelSpec
 from ..parallel.layout import RECOMPUTE_MODES, STAGES_PER_RANK
 
+AUTO = "auto"
+
 
 @dataclass
-class DataConfig:
+class SourceConfig:
     path: str | None = None
+    config: str | None = None
+    split: str | None = None
+    text_field: str = "text"
+    prompt_field: str | None = None
+    response_field: str | None = None
+    messages_field: str | None = None
+    per_line: bool = False
+    delimiter: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.prompt_field is None) != (self.response_field is None):
+            raise UserError("data.prompt_field and data.response_field go together. Set both, or neither.")
+        if sum([self.text_field != "text", self.prompt_field is not None, self.messages_field is not None]) > 1:
+            raise UserError("Set only one of data.text_field, data.prompt_field and data.messages_field.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UserError(f"data.delimiter={self.delimiter!r} must be one character, such as ; or |.")
+
+
+@dataclass
+class MixedSource(SourceConfig):
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.path is None or not 0 < self.weight < math.inf:
+            raise UserError("Each source in data.mix needs a path, and a weight above 0: {path: books, weight: 3}.")
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    mix: list[MixedSource] = field(default_factory=list)
     val_path: str | None = None
-    tokenizer: str = "bytes"
+    val_split: str | None = None
+    tokenizer: str = AUTO
+    bpe_size: int = 8192
+    chat_template: str | None = None
+    parse_special_tokens: bool = False
     seq_len: int = 256
     mask_documents: bool = True
     cache_dir: str = "~/.cache/shardline"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range("data", self, "seq_len", 1)
+        require_range("data", self, "bpe_size", 257, most=2**20)
+        if self.mix and self.path is not None:
+            raise UserError("Give data.path or data.mix, not both. Put the path into the mix.")
 
 
 @dataclass
@@ -31,9 +74,11 @@ class ParallelConfig:
     zero: int | None = None
     schedule: str = "1f1b"
     recompute: str | None = None
+    timeout: float = 1800.0
 
     def __post_init__(self) -> None:
         require_range("parallel", self, "tp pp dp", 1)
+        require_range("parallel", self, "timeout", 1, most=10**6)
         require_range("parallel", self, "zero", 0, below=4)
         require_choice("parallel.schedule", self.schedule, STAGES_PER_RANK)
         if self.recompute is not None:
@@ -42,26 +87,31 @@ class ParallelConfig:
 
 @dataclass
 class TrainConfig:
-    steps: int = 200
+    steps: int | None = None
+    epochs: float | None = None
+    tokens: float | None = None
     batch_size: int = 16
     micro_batch_size: int | None = None
-    precision: str = "auto"
+    precision: str = AUTO
     compile: bool = True
-    device: str = "auto"
+    device: str = AUTO
     seed: int = 0
     init_from: str | None = None
     stop_at: int | None = None
 
     def __post_init__(self) -> None:
-        require_range("train", self, "steps batch_size micro_batch_size stop_at", 1)
+        require_range("train", self, "steps tokens batch_size micro_batch_size stop_at", 1)
+        require_range("train", self, "epochs", 1e-9)
         require_range("train", self, "seed", 0, below=2**63)
-        require_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp8"))
-        require_choice("train.device", self.device, ("auto", "cpu", "cuda"))
+        require_choice("train.precision", self.precision, (AUTO, "fp32", "bf16", "fp8"))
+        require_choice("train.device", self.device, (AUTO, "cpu", "cuda"))
+        if [self.steps, self.epochs, self.tokens].count(None) < 2:
+            raise UserError("Give only one of train.steps, train.epochs and train.tokens. Set the others to null.")
 
 
 @dataclass
 class OptimConfig:
-    name: str = "muon"
+    name: str = AUTO
     lr: float | None = None
     weight_decay: float = 0.1
     beta1: float = 0.9
@@ -75,7 +125,7 @@ class OptimConfig:
     final_lr_fraction: float = 0.1
 
     def __post_init__(self) -> None:
-        require_choice("optim.name", self.name, ("adamw", "muon"))
+        require_choice("optim.name", self.name, (AUTO, "adamw", "muon"))
         require_choice("optim.schedule", self.schedule, ("cosine", "wsd"))
         require_range("optim", self, "lr weight_decay warmup_steps decay_fraction final_lr_fraction", 0)
         require_range("optim", self, "eps clip_norm", 1e-30)
@@ -95,17 +145,21 @@ class RunConfig:
 class CheckpointConfig:
     enabled: bool = True
     every: int = 500
+    minutes: float | None = 30.0
     keep: int = 2
+    keep_every: int | None = None
     step: int | None = None
 
     def __post_init__(self) -> None:
-        require_range("checkpoint", self, "every keep step", 1)
+        require_range("checkpoint", self, "every keep keep_every step", 1)
+        require_range("checkpoint", self, "minutes", 0)
 
 
 @dataclass
 class EvalConfig:
     every: int = 100
     max_rows: int = 256
+    sample: bool = False
 
     def __post_init__(self) -> None:
         require_range("eval", self, "every max_rows", 1)
@@ -119,15 +173,25 @@ class WandbConfig:
 
 
 @dataclass
-class GenerateConfig:
+class GenerateConfig(Sampling):
     prompt: str = ""
-    max_new_tokens: int = 256
-    temperature: float = 0.8
-    seed: int = 0
+    chat: bool = False
+    system: str | None = None
 
     def __post_init__(self) -> None:
-        require_range("generate", self, "max_new_tokens temperature", 0)
-        require_range("generate", self, "seed", 0, below=2**63)
+        super().__post_init__()
+        if self.system is not None and not self.chat:
+            raise UserError("generate.system is a message of a chat. Add generate.chat=true.")
+
+
+@dataclass
+class ExportConfig:
+    dir: str | None = None
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            require_choice("export.dtype", self.dtype, ("fp32", "bf16"))
 
 
 @dataclass
@@ -142,3 +206,4 @@ class Config:
     eval: EvalConfig
     wandb: WandbConfig
     generate: GenerateConfig
+    export: ExportConfig

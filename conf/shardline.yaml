@@ -1,5 +1,5 @@
 defaults:
   - no_presets
   - model: tiny
-  - optim: muon
+  - optim: null
   - _self_

@@ -1,1 +1,1 @@
-"""From text files to repeatable batches."""
+"""From users' files to repeatable batches."""

@@ -1,74 +1,92 @@
-"""Documents as one stream of tokens on disk, prepared once and memory-mapped."""
+"""A prepared folder: documents as one stream of tokens, memory-mapped."""
 
-import hashlib
-import shutil
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
+import xxhash
 
 from ...model.errors import UserError
-from .sources import Source
-from .tokenizer import Tokenizer
+from ..disk import write_files
+from .tokenizer import Tokenizer, load_kept
 
 FORMAT = 1
-BATCH_CHARACTERS = 2**22
+SUMMARY = "shardline_corpus.json"
+
+
+class Encoded(NamedTuple):
+    """A stretch of the stream."""
+
+    tokens: np.ndarray
+    ends: np.ndarray  # for each document that ends here, the offset after it
+    targets: np.ndarray | None  # whether each token is one. None for text, where all are but a document's first
+    skipped: int
+
+
+@dataclass
+class Summary:
+    dtype: str
+    tokenizer: str  # its fingerprint
+    format: int = FORMAT
+    has_replies: bool = False
+    documents: int = 0
+    tokens: int = 0
+    targets: int = 0
+    skipped: int = 0
+    fingerprint: str = ""  # of the tokens, ends and targets, however they were made and stored
 
 
 class Corpus:
-    """`tokens` holds each document and an EOS after it. `ends` holds the offset after each of those EOS."""
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            written = json.loads((folder / SUMMARY).read_bytes())
+            if written["format"] > FORMAT:
+                raise UserError(f"{folder} was prepared by a later shardline. Upgrade, or prepare it again.")
+            summary = self.summary = Summary(**written)
+            self.tokens = map_array(folder / "tokens.bin", summary.dtype, summary.tokens)
+            self.ends = map_array(folder / "ends.bin", "<i8", summary.documents)
+            self.targets = map_array(folder / "targets.bin", "?", summary.tokens) if summary.has_replies else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder} is damaged ({error}). Delete it, and prepare it again.") from error
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.fingerprint = folder.name
-        self.tokens = np.memmap(folder / "tokens.bin", dtype=_token_dtype(tokenizer), mode="r")
-        self.ends = np.memmap(folder / "ends.bin", dtype="<i8", mode="r")
+    def tokenizer(self) -> Tokenizer:
+        return load_kept(self.folder / "tokenizer")
 
-
-def prepare(key: str, source: Source, tokenizer: Tokenizer, cache_dir: str) -> Corpus:
-    """Safe for any number of ranks and jobs at once: one writes, and the others wait for it."""
-    name = hashlib.sha256(f"{FORMAT} {source.fingerprint()} {tokenizer.fingerprint}".encode()).hexdigest()[:24]
-    folder = Path(cache_dir).expanduser() / name
-    try:
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    _write(key, source, tokenizer, folder)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write tokens to data.cache_dir={cache_dir}: {error.strerror}. Choose another."
-        ) from error
-    return Corpus(folder, tokenizer)
+    def start_of(self, document: int) -> int:
+        return int(self.ends[document - 1]) if document else 0
 
 
-def _write(key: str, source: Source, tokenizer: Tokenizer, folder: Path) -> None:
-    print(f"Tokenising {key} into {folder}", flush=True)
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    dtype, written = _token_dtype(tokenizer), 0
-    with open(partial / "tokens.bin", "wb") as tokens, open(partial / "ends.bin", "wb") as ends:
-        for texts in _batches(source.documents()):
-            for ids in tokenizer.encode(texts):
-                tokens.write(np.concatenate([ids, [tokenizer.eos]], dtype=dtype, casting="unsafe").data)
-                written += len(ids) + 1
-                ends.write(written.to_bytes(8, "little"))
-    if not written:
-        raise UserError(f"{key} holds no text: its files are empty.")
-    partial.rename(folder)
+def is_prepared(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file()
 
 
-def _batches(documents: Iterator[str]) -> Iterator[list[str]]:
-    batch, characters = [], 0
-    for text in documents:
-        batch.append(text)
-        characters += len(text)
-        if characters >= BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+def map_array(file: Path, dtype: str, length: int) -> np.ndarray:
+    return np.asarray(np.memmap(file, dtype, "r", shape=length))  # a plain array is quicker to slice
 
 
-def _token_dtype(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.size <= 2**16 else "<u4"
+def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer) -> None:
+    summary = Summary("<u2" if tokenizer.size <= 2**16 else "<u4", tokenizer.fingerprint)
+    hashes = {name: xxhash.xxh3_64() for name in ("tokens", "ends", "targets")}
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in hashes}
+        for tokens, ends, targets, skipped in stream:
+            arrays = tokens.astype(summary.dtype), (ends + summary.tokens).astype("<i8"), targets
+            for name, array in zip(hashes, arrays, strict=True):
+                if array is not None:
+                    files[name].write(array.data)
+                    hashes[name].update(array.data)
+            summary.has_replies |= targets is not None
+            summary.documents += len(ends)
+            summary.tokens += len(tokens)
+            summary.targets += len(tokens) - len(ends) if targets is None else int(targets.sum())
+            summary.skipped += skipped
+    if not summary.targets:
+        raise UserError(f"it holds no text: {summary.skipped:,} empty rows or files, and nothing else.")
+    summary.fingerprint = xxhash.xxh3_64_hexdigest(b"".join(each.digest() for each in hashes.values()))
+    write_files(folder / "tokenizer", tokenizer.kept_files())
+    (folder / SUMMARY).write_text(json.dumps(asdict(summary), indent=2))

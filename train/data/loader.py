@@ -1,6 +1,5 @@
 """This rank's slice of each global batch."""
 
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ import torch
 
 from ...model.batch import NO_TARGET, Batch
 from ...parallel.layout import Layout
-from .order import shuffled
-from .rows import Rows
+from .mixture import NO_ROW, Mixture
 
 
 @dataclass(frozen=True)
@@ -31,28 +29,27 @@ class Loader:
     dp_rank: int
     device: torch.device
 
-    def training(self, rows: Rows, batch_size: int, seed: int, drawn: int) -> Iterator[Microbatches]:
-        """Endless batches, after the `drawn` rows that earlier steps used. Each is read while the one before trains."""
+    def training(self, rows: Mixture, batch_size: int, seed: int, draws: range) -> Iterator[Microbatches]:
+        """Each is read while the one before trains. Empty rows fill up the last."""
 
         def read(first: int) -> Microbatches:
-            return self._own_slice(rows, shuffled(np.arange(first, first + batch_size), len(rows), seed))
+            wanted = np.arange(first, first + batch_size)
+            return self._own_slice(rows, np.where(wanted < draws.stop, rows.drawn(wanted, seed), NO_ROW))
 
         # A new thread starts on GPU 0, and pinning memory there could open a second context.
         with ThreadPoolExecutor(1, "prefetch", torch.get_device_module(self.device).set_device, (self.device,)) as pool:
-            upcoming = pool.submit(read, drawn)
-            while True:
-                drawn += batch_size
-                ready, upcoming = upcoming.result(), pool.submit(read, drawn)
+            upcoming = pool.submit(read, draws.start)
+            for first in draws[::batch_size]:
+                ready, upcoming = upcoming.result(), pool.submit(read, first + batch_size)
                 yield ready
 
-    def validation(self, rows: Rows, max_rows: int) -> Microbatches:
+    def validation(self, rows: Mixture, max_rows: int | None = None) -> Iterator[Microbatches]:
         """At most `max_rows` rows, evenly spread. Empty rows fill up, so that all ranks make the same passes."""
-        count = min(len(rows), max_rows)
-        unit = self.layout.dp * self.layout.micro_batch_size
-        numbers = np.full(math.ceil(count / unit) * unit, len(rows))
-        numbers[:count] = np.arange(count) * len(rows) // count
-        return self._own_slice(rows, numbers)
+        count, unit = min(len(rows), max_rows or len(rows)), self.layout.dp * self.layout.micro_batch_size
+        for first in range(0, count, unit):
+            places = np.arange(first, first + unit)
+            yield self._own_slice(rows, np.where(places < count, places * len(rows) // count, NO_ROW))
 
-    def _own_slice(self, rows: Rows, numbers: np.ndarray) -> Microbatches:
+    def _own_slice(self, rows: Mixture, numbers: np.ndarray) -> Microbatches:
         own = numbers.reshape(self.layout.dp, -1, self.layout.micro_batch_size)[self.dp_rank]
         return Microbatches.of([rows.batch(microbatch) for microbatch in own], self.device)

@@ -5,10 +5,10 @@ import numpy as np
 ROUNDS = 6
 
 
-def shuffled(draws: np.ndarray, rows: int, seed: int) -> np.ndarray:
+def shuffled(draws: np.ndarray, rows: int, seed: int, stream: int = 0) -> np.ndarray:
     """The row for each of `draws`, which count from the start of training. Each epoch draws every row once."""
     epochs, places = np.divmod(draws.astype(np.uint64), np.uint64(rows))
-    keys = _mix(_mix(np.full_like(epochs, seed)) + epochs)
+    keys = _mix(_mix(_mix(np.full_like(epochs, seed)) + np.uint64(stream)) + epochs)
     half = np.uint64(max((rows - 1).bit_length() + 1, 2) // 2)
     # A Feistel network permutes 4**half numbers. Repeating it on those that land outside permutes just `rows`.
     outside = np.ones(len(draws), dtype=bool)

@@ -1,0 +1,97 @@
+"""The data of a run: its tokenizer, the rows that it trains on, and those that validate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...conf.schema import AUTO, DataConfig
+from ...model.errors import blaming
+from .bpe import train_bpe
+from .cache import Cache
+from .chat import find_template
+from .corpus import Corpus
+from .mixture import Mixture
+from .prepare import prepare
+from .rows import ExampleRows, Rows, held_out_from, rows_of
+from .sources import training_sources, validation_source
+from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+
+
+@dataclass(frozen=True)
+class Data:
+    tokenizer: Tokenizer
+    training: Mixture
+    validation: Mixture
+    labels: list[str]  # of the training sources, then of the validation source if there is one
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        shares = zip(self.training.sources, self.training.shares, strict=True)
+        sources = (f"{rows.corpus.summary.fingerprint} x {share:.6g}" for rows, share in shares)
+        return {"tokenizer": self.tokenizer.fingerprint, "data": " + ".join(sources)}
+
+    def describe(self) -> list[tuple[str, Corpus, str]]:
+        """Each source's label, corpus and counts."""
+        parts = [*self.training.sources, *self.validation.sources]
+        corpora = [rows.corpus for rows in parts]
+        return [
+            (label, corpus, describe([rows for rows in parts if rows.corpus is corpus]))
+            for label, corpus in zip(self.labels, corpora, strict=False)
+        ]
+
+
+def make_tokenizer(config: DataConfig, inherited: Tokenizer | None = None) -> Tokenizer:
+    """`inherited` is that of the model that the command starts from, if the settings leave it in charge."""
+    tokenizer = inherited or _named_tokenizer(config)
+    tokenizer.parse_special_tokens = config.parse_special_tokens
+    if config.chat_template is not None:
+        tokenizer.chat_template = find_template(config.chat_template, tokenizer)
+    return tokenizer
+
+
+def _named_tokenizer(config: DataConfig) -> Tokenizer:
+    if config.tokenizer == AUTO:
+        prepared = [source for source in training_sources(config).values() if isinstance(source, Path)]
+        return Corpus(prepared[0]).tokenizer() if prepared else ByteTokenizer()
+    if config.tokenizer == "bpe":
+        return train_bpe(training_sources(config), config.bpe_size, Cache(config.cache_dir))
+    with blaming(f"data.tokenizer={config.tokenizer}"):
+        return ByteTokenizer() if config.tokenizer == "bytes" else HuggingFaceTokenizer.load(config.tokenizer)
+
+
+def load_data(config: DataConfig, tokenizer: Tokenizer) -> Data:
+    """Prepares whatever the cache lacks."""
+    cache, sources = Cache(config.cache_dir), training_sources(config)
+    given = load_validation(config, tokenizer)  # first: it is small, and a mistake in it should not wait for the rest
+    training, held_out = [], []
+    for label, source in sources.items():
+        corpus = prepare(label, source, tokenizer, cache)
+        with blaming(label):
+            split = None if given else held_out_from(corpus)
+        training.append(rows_of(corpus, config.seq_len, cache, stop=split))
+        held_out += [rows_of(corpus, config.seq_len, cache, start=split)] if split else []
+    mixture = Mixture(training, config.mask_documents, [source.weight for source in config.mix] or [1])
+    validation = given or Mixture(held_out, config.mask_documents)
+    return Data(tokenizer, mixture, validation, [*sources, *validation_source(config)])
+
+
+def load_validation(config: DataConfig, tokenizer: Tokenizer) -> Mixture | None:
+    """None if a part of the training data is to be held out."""
+    cache = Cache(config.cache_dir)
+    for label, source in validation_source(config).items():
+        return Mixture(
+            [rows_of(prepare(label, source, tokenizer, cache), config.seq_len, cache)], config.mask_documents
+        )
+    return None
+
+
+def describe(parts: list[Rows]) -> str:
+    """The counts of one corpus, given all the rows that it makes."""
+    summary, seq_len = parts[0].corpus.summary, parts[0].seq_len
+    counts = f"{summary.documents:,} documents, {summary.tokens:,} tokens, {summary.targets:,} target tokens"
+    if summary.skipped:
+        counts += f"; {summary.skipped:,} empty rows or files skipped"
+    if packings := [rows.packing for rows in parts if isinstance(rows, ExampleRows)]:
+        filled = sum(packing.filled for packing in packings) / (seq_len * sum(map(len, parts)))
+        cut = sum(packing.cut for packing in packings)
+        counts += f"; {cut:,} examples cut to fit data.seq_len={seq_len}; rows {filled:.1%} full"
+    return counts

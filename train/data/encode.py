@@ -1,0 +1,143 @@
+"""Documents to tokens, on every core, with little of the corpus in memory at once."""
+
+import multiprocessing
+import os
+import signal
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from ...model.errors import UserError
+from ..process import die_with_parent
+from .chat import Chat
+from .corpus import Encoded
+from .documents import Conversation, Document, LongText, Pair
+from .passages import PASSAGE, Passage, passages_of
+from .tokenizer import Tokenizer
+
+BATCH_CHARACTERS = 2**18
+
+Item = str | Passage | Pair | Conversation | None
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.start, self.eos = np.array(tokenizer.start, np.uint32), np.array([tokenizer.eos], np.uint32)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def __call__(self, batch: list[Item]) -> Encoded:
+        items: list[Any] = [item for item in batch if item is not None]
+        if items and isinstance(items[0], Pair | Conversation):
+            tokens, targets = zip(*map(self._example, items), strict=True)
+            for each in targets:
+                each[0] = False  # nothing comes before it
+            ends = np.cumsum([len(each) for each in tokens])
+            return Encoded(np.concatenate(tokens), ends, np.concatenate(targets), len(batch) - len(items))
+
+        parts, ends, length = [self.eos[:0]], [], 0
+        texts = [item if type(item) is str else item.text for item in items]
+        for item, ids in zip(items, self.tokenizer.encode(texts), strict=True):
+            _, repeated, first, last = (item, 0, True, True) if type(item) is str else item
+            for part in self._framed(ids[repeated:], first, last):
+                parts.append(part)
+                length += len(part)
+            if last:
+                ends.append(length)
+        return Encoded(np.concatenate(parts), np.array(ends, np.int64), None, len(batch) - len(items))
+
+    def _framed(self, ids: np.ndarray, first: bool, last: bool) -> list[np.ndarray]:
+        """With one BOS if it is the `first` of its document, and one EOS if the `last`."""
+        if self.tokenizer.parse_special_tokens:
+            first = first and not np.array_equal(ids[: len(self.start)], self.start)
+            last = last and not np.array_equal(ids[-1:], self.eos)
+        return [self.start] * first + [ids] + [self.eos] * last
+
+    def _example(self, item: Pair | Conversation) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(item, Pair) and self.tokenizer.chat_template:
+            messages = [{"role": "user", "content": item.prompt}, {"role": "assistant", "content": item.response}]
+            item = Conversation(messages, replies=[1], where=item.where)
+        if isinstance(item, Conversation):
+            return self.chat.encode(item)
+        # Apart, because a prompt is tokenised alone when the model is used.
+        prompt, response = self.tokenizer.encode([item.prompt, item.response])
+        prompt = np.concatenate(self._framed(prompt, first=True, last=False))
+        tokens = np.concatenate([prompt, *self._framed(response, first=False, last=True)])
+        return tokens, np.arange(len(tokens)) >= len(prompt)
+
+
+def encode(documents: Iterable[Document | None], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """In their order. Processes, not the tokenizer's threads, because chat templates run in Python."""
+    encoder, batches = Encoder(tokenizer), _batches(_items(documents, tokenizer))
+    yield from map(encoder, islice(batches, 1))  # here, so that small data needs no workers, and they start warm
+    if (second := next(batches, None)) is None:
+        return
+    workers = len(os.sched_getaffinity(0))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    under_way = deque()
+    try:
+        for batch in chain([second], batches):
+            under_way.append(pool.submit(_work, batch))
+            if len(under_way) > 3 * workers:
+                yield under_way.popleft().result()
+        yield from (each.result() for each in under_way)
+    except BrokenProcessPool as error:
+        raise UserError("a process that was tokenising it was killed, as when memory runs out.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _items(documents: Iterable[Document | None], tokenizer: Tokenizer) -> Iterator[Item]:
+    for document in documents:
+        if isinstance(document, LongText):
+            passages = passages_of(document.blocks, tokenizer)
+            yield next(passages, None)
+            yield from passages
+        elif type(document) is str and len(document) > 2 * PASSAGE:
+            blocks = (document[start : start + PASSAGE] for start in range(0, len(document), PASSAGE))
+            yield from passages_of(blocks, tokenizer)
+        else:
+            yield document
+
+
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch, characters, kinds = [], 0, set()
+    for item in items:
+        batch.append(item)
+        kinds.add(type(item))
+        characters += 32 + (len(item) if type(item) is str else len(repr(item)))
+        if characters >= BATCH_CHARACTERS:
+            _require_one_kind(kinds)
+            yield batch
+            batch, characters = [], 0
+    _require_one_kind(kinds)
+    yield batch
+
+
+def _require_one_kind(kinds: set[type]) -> None:
+    if kinds & {str, Passage} and kinds & {Pair, Conversation}:
+        raise UserError("it holds both plain text and replies. Narrow it with a glob, or list the two in data.mix.")
+
+
+_encoder: Encoder  # a worker's own
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    die_with_parent()
+
+
+def _work(batch: list[Item]) -> Encoded:
+    return _encoder(batch)

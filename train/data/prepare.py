@@ -1,0 +1,51 @@
+"""From a source to its corpus in the cache."""
+
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ...model.errors import UserError, blaming
+from .cache import Cache, digest
+from .corpus import FORMAT, Corpus, Encoded, write_corpus
+from .encode import encode
+from .sources import Opened, Source
+from .tokenizer import Tokenizer
+
+SECONDS_BETWEEN_LINES = 30
+
+
+def prepare(label: str, source: Opened, tokenizer: Tokenizer, cache: Cache) -> Corpus:
+    with blaming(label):
+        if isinstance(source, Path):
+            corpus = Corpus(source)
+            if corpus.summary.tokenizer != tokenizer.fingerprint:
+                raise UserError("it was prepared with another tokenizer. Prepare it again with this run's.")
+            return corpus
+
+        def write(folder: Path) -> None:
+            print(f"Tokenising {label}", flush=True)
+            write_corpus(folder, _showing_progress(encode(source.documents(), tokenizer), source), tokenizer)
+
+        tokenising = tokenizer.rules(), tokenizer.chat_template, tokenizer.parse_special_tokens
+        return Corpus(cache.entry(digest(FORMAT, source.identity(cache), tokenising), write))
+
+
+def _showing_progress(stream: Iterable[Encoded], source: Source) -> Iterator[Encoded]:
+    """A bar on a terminal, and a line now and then in a log."""
+    console, tokens, last_line = Console(), 0, time.monotonic()
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    # With no thread to refresh it, since the workers are forked meanwhile.
+    with Progress(*columns, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        for encoded in stream:
+            yield encoded
+            tokens += len(encoded.tokens)
+            status, share, waited = f"{tokens:,} tokens", source.share_read(), time.monotonic() - last_line
+            if waited >= (0.1 if console.is_terminal else SECONDS_BETWEEN_LINES):
+                last_line += waited
+                bar.update(task, description=status, completed=share, total=share and 1, refresh=True)
+                if not console.is_terminal:
+                    print(status + (f", {share:.0%}" if share else ""), flush=True)
