@@ -5,7 +5,10 @@ import sys
 
 COMMANDS = {
     "train": "train a model, starting as many ranks as the layout needs",
-    "generate": "continue generate.prompt with the model in run.dir",
+    "prepare": "tokenise the data ahead of time",
+    "eval": "print the loss and perplexity of run.dir or model.pretrained",
+    "generate": "continue generate.prompt with run.dir or model.pretrained",
+    "export": "write run.dir or model.pretrained to export.dir, as a Hugging Face model",
 }
 
 

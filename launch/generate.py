@@ -1,42 +1,46 @@
-"""`shardline generate`: prints a continuation, from a checkpoint of any layout, in one process."""
+"""`shardline generate`: prints a continuation as it is written, in one process."""
 
-import unicodedata
-import warnings
-from itertools import islice, takewhile
-from pathlib import Path
+import os
+import sys
 
 import torch
 
 from ..conf.schema import Config
-from ..model.errors import UserError
-from ..model.generate import generate
+from ..model.generate import Decoder
 from ..model.parameters import placed_weights
 from ..model.transformer import Transformer
-from ..train.checkpoint.store import open_checkpoint
-from ..train.checkpoint.tensors import load_tensors
-from ..train.hardware import device_type
+from ..parallel.precision import COMPUTE_DTYPES
+from ..train import hardware
+from ..train.continuation import Continuation, printable
+from ..train.origin import checked_weights, context_of, origin_of_inference, tokenizer_for
+from ..train.team import Team
 
 
-def run(config: Config) -> None:
-    if config.run.dir is None:
-        raise UserError("Name the run to sample from: run.dir=FOLDER.")
-    checkpoint = open_checkpoint("run.dir", Path(config.run.dir).expanduser(), config.checkpoint.step)
-    tokenizer, context, settings = checkpoint.tokenizer(), checkpoint.config.data.seq_len, config.generate
-    # In training, a document without a BOS follows the EOS of the one before.
-    prompt = tokenizer.encode([settings.prompt])[0].tolist() or [tokenizer.eos]
-    if len(prompt) > context:
-        raise UserError(
-            f"generate.prompt has {len(prompt)} tokens, and the model was trained on {context}. Shorten it."
+def run(given: Config) -> None:
+    continuation, decoder = load(given)
+    try:
+        for text in continuation.stream(decoder):
+            print(printable(text), end="", flush=True)
+        print(flush=True)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if len(continuation.prompt) + len(continuation.tokens) > continuation.context + 1:
+        context = continuation.context
+        print(
+            f"note: the text outgrew the context of {context:,} tokens, and its start was forgotten.", file=sys.stderr
         )
 
-    with torch.device(device_type(config.train.device)):
-        model = Transformer(checkpoint.config.model).eval()
-    with warnings.catch_warnings(action="ignore"):  # about loading without a process group, which is what we want
-        load_tensors(placed_weights(model), checkpoint.folder)
-    tokens = generate(
-        model, prompt, context=context, vocab_size=tokenizer.size, temperature=settings.temperature, seed=settings.seed
-    )
-    new = list(islice(takewhile(lambda token: token != tokenizer.eos, tokens), settings.max_new_tokens))
-    # Decoded after the prompt, because some tokenizers drop the space at the start of a text.
-    text = tokenizer.decode(prompt + new).removeprefix(tokenizer.decode(prompt))
-    print("".join(char if char in "\n\t" or unicodedata.category(char) != "Cc" else "\ufffd" for char in text))
+
+def load(given: Config) -> tuple[Continuation, Decoder]:
+    config, origin = origin_of_inference(given)
+    continuation = Continuation(tokenizer_for(config, origin), config.generate, context_of(config, origin))
+    device = torch.device(hardware.device_type(config.train.device))
+    machine = hardware.inspect(device, local_ranks=1)
+    dtype = COMPUTE_DTYPES[hardware.inference_precision(config.train.precision, machine)]
+    needed = config.model.parameter_count * dtype.itemsize
+    hardware.require_memory(needed, machine, "`generate` uses one device: export the model, and serve that.")
+    with torch.device("meta"):
+        model = Transformer(config.model).to(dtype)
+    model.to_empty(device=device).tie_head()
+    checked_weights(origin, Team()).load(placed_weights(model))
+    return continuation, Decoder.of(model)

@@ -1,11 +1,16 @@
 import os
+import subprocess
+import sys
+from functools import cache
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 
+from .families import save_random_model
 from .ranks import Ranks
 
+USERS_ENVIRONMENT = dict(os.environ)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
 torch.set_num_threads(1)  # the models are tiny, and the cores are needed for the ranks
 
@@ -46,6 +51,28 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "text.txt").write_text(topics["specialnames"][:20_000], encoding="utf-8")
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def download():
+    """The folder of a model on the hub. This alone goes online, and only tests marked `hub` ask for it."""
+
+    @cache
+    def folder_of(name):
+        patterns = ["*.json", "merges.txt", "model.safetensors"]
+        code = f"import huggingface_hub as hub; print(hub.snapshot_download({name!r}, allow_patterns={patterns}))"
+        result = subprocess.run([sys.executable, "-c", code], env=USERS_ENVIRONMENT, capture_output=True, text=True)
+        if result.returncode:
+            pytest.skip(f"{name} cannot be downloaded")
+        return result.stdout.strip()
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """The folder of a small random model of one of `families.CONFIGS`."""
+    return cache(lambda name: save_random_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -23,8 +23,9 @@ def _serve(connection, rank):
             backend = "nccl" if device_type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
             result = function(device, *args)
-            dist.barrier()
-            dist.destroy_process_group()
+            if dist.is_initialized():
+                dist.barrier()
+                dist.destroy_process_group()
             torch.compiler.reset()
             connection.send((result, None))
         except BaseException:
@@ -34,7 +35,7 @@ def _serve(connection, rank):
 class Ranks:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["shardline.train.trainer"])
+        self.context.set_forkserver_preload(["shardline.train.rank", "matplotlib.figure"])
         self.workers = []
 
     def run(self, ranks, device_type, function, *args):

@@ -1,6 +1,13 @@
 """`torchrun -m shardline.train [overrides]`"""
 
-from ..conf.entry import lazily, run_command
+import os
+
+from .process import die_with_parent
 
 if __name__ == "__main__":
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()  # before the imports, which take seconds
+
+    from ..conf.entry import lazily, run_command
+
     run_command(lazily("shardline.train.rank"))

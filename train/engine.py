@@ -1,7 +1,7 @@
 """The one training step, for every layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +15,8 @@ from .data.loader import Microbatches
 from .hardware import peak_memory
 from .optim.optimizer import make_optimizers
 
+Wishes = Callable[[], list[int]]  # numbers for the ranks to agree on. They travel with the loss, which costs nothing
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -24,6 +26,7 @@ class Totals:
     grad_norm: float  # of that loss's gradient
     targets: int
     memory_by_stage: list[int]  # the peak of the fullest rank
+    wishes: list[int]  # the largest of each
 
     @property
     def finite(self) -> bool:
@@ -37,50 +40,69 @@ class Engine:
         self.model = model
         self.clip_norm = config.clip_norm or math.inf
         self.optimizers = make_optimizers(model, config)
-        self.updates = 0
 
-    def step(self, microbatches: Microbatches, lr: float) -> Totals:
-        """Every rank skips the update if the totals are not finite."""
-        totals = self.compute_gradients(microbatches)
+    def step(self, microbatches: Microbatches, lr: float, updates: int, wishes: Wishes = list) -> Totals:
+        """`updates` came before this one. Every rank skips it if the totals are not finite."""
+        totals = self.compute_gradients(microbatches, wishes)
         if totals.finite:
             clip = min(self.clip_norm / (totals.grad_norm + 1e-6), 1)
             for optimizer in self.optimizers:
-                optimizer.step(lr, clip / max(totals.targets, 1), self.updates)
-            self.updates += 1
-        for shard in self.model.shards:
-            shard.parameter.grad = None
+                optimizer.step(lr, clip / max(totals.targets, 1), updates)
+        self._drop_gradients()
         return totals
 
-    def compute_gradients(self, microbatches: Microbatches) -> Totals:
+    def has_finite_gradients(self, microbatches: Microbatches) -> bool:
+        """On as few of a step's microbatches as the schedule takes. Changes nothing."""
+        layout, batches = self.model.pipeline.layout, microbatches.batches
+        fewest = layout.microbatches_per_round(len(batches)) if layout.pp > 1 else 1
+        totals = self.compute_gradients(replace(microbatches, batches=batches[:fewest]))
+        self._drop_gradients()
+        return totals.finite
+
+    def compute_gradients(self, microbatches: Microbatches, wishes: Wishes = list) -> Totals:
         loss = self.model.pipeline.forward_backward(microbatches.batches)
         sum_shared_gradients(self.model.shards)
-        return self._totals(loss, squared_gradient_norm(self.model.shards, loss.device), microbatches.targets)
+        return self._totals(loss, squared_gradient_norm(self.model.shards, loss.device), microbatches.targets, wishes())
 
-    def evaluate(self, microbatches: Microbatches) -> float:
-        # Evaluation is too short to repay a compilation of its own.
-        with torch.compiler.set_stance("force_eager"):
-            loss = self.model.pipeline.forward(microbatches.batches)
-        return self._totals(loss, torch.zeros_like(loss), microbatches.targets).loss
-
-    def state(self) -> Iterator[tuple[Piece, Tensor]]:
-        """Weights and optimizer state, under names that no layout changes."""
-        yield from self.model.weights()
+    def optimizer_state(self, owned: bool = False) -> Iterator[tuple[Piece, Tensor]]:
+        """Under names that no layout changes. With `owned`, each piece is on one rank only."""
         for optimizer in self.optimizers:
             for kind, tensors in optimizer.state.items():
                 for shard, tensor in tensors.items():
-                    yield from place((replace(piece, name=f"{kind}/{piece.name}") for piece in shard.pieces), tensor)
+                    pieces = shard.pieces if shard.owned or not owned else ()
+                    yield from place((replace(piece, name=f"{kind}/{piece.name}") for piece in pieces), tensor)
 
-    def _totals(self, loss: Tensor, squared_norm: Tensor, targets: int) -> Totals:
+    def _drop_gradients(self) -> None:
+        for shard in self.model.shards:
+            shard.parameter.grad = None
+
+    def _totals(self, loss: Tensor, squared_norm: Tensor, targets: int, wishes: list[int]) -> Totals:
         """The step's only wait for the device."""
         mesh = self.model.mesh
-        # A replica's tensor-parallel ranks all have its loss, and all its ranks have its targets. One of them reports.
-        reports = mesh.tp.rank() == 0 and mesh.pp.rank() == mesh.pp.size() - 1
-        counts = torch.zeros(1 + mesh.size, dtype=torch.float64, pin_memory=loss.is_cuda)
-        counts[0], counts[1 + mesh.rank] = targets * reports, peak_memory(mesh.device)
-        values = torch.cat([torch.stack([loss * reports, squared_norm]), counts.to(mesh.device, non_blocking=True)])
+        # Each rank fills its own column, so that one sum tells every rank all of them.
+        table = torch.zeros(2 + len(wishes), mesh.size, dtype=torch.float64, pin_memory=loss.is_cuda)
+        table[:, mesh.rank] = torch.tensor([targets * mesh.speaks_for_replica, peak_memory(mesh.device), *wishes])
+        sums = torch.stack([loss * mesh.speaks_for_replica, squared_norm])
+        loss_sum, squares, *cells = mesh.sum(torch.cat([sums, table.flatten().to(mesh.device, non_blocking=True)]))
 
-        loss_sum, squares, all_targets, *memory = mesh.sum(values)
-        per_stage = mesh.stage.size()
-        by_stage = [int(max(memory[first : first + per_stage])) for first in range(0, mesh.size, per_stage)]
-        divisor = max(all_targets, 1)
-        return Totals(loss_sum / divisor, math.sqrt(squares) / divisor, int(all_targets), by_stage)
+        counts, memory, *wished = _split(list(map(int, cells)), mesh.size)
+        by_stage, divisor = list(map(max, _split(memory, mesh.stage.size()))), max(sum(counts), 1)
+        return Totals(loss_sum / divisor, math.sqrt(squares) / divisor, sum(counts), by_stage, list(map(max, wished)))
+
+
+def evaluate(model: ParallelModel, passes: Iterable[Microbatches]) -> tuple[float, int]:
+    """The loss per target over all ranks, and the number of targets."""
+    mesh = model.mesh
+    sums = torch.zeros(2, dtype=torch.float64, device=mesh.device)
+    with model.pipeline.inference():
+        for microbatches in passes:
+            losses = [model.pipeline.forward(batch) for batch in microbatches.batches]
+            if mesh.speaks_for_replica:
+                sums[0] += sum(loss for loss in losses if loss is not None)
+                sums[1] += microbatches.targets
+    loss, targets = mesh.sum(sums)
+    return loss / max(targets, 1), int(targets)
+
+
+def _split(values: list[int], length: int) -> list[list[int]]:
+    return [values[first : first + length] for first in range(0, len(values), length)]

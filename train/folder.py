@@ -1,43 +1,67 @@
 """The run folder: what it is called, and who may write to it."""
 
+import errno
 import hashlib
 import json
-from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..conf.convert import SAVED_HEADER
-from ..conf.schema import Config
+from ..conf.convert import DEFAULTS, SAVED_HEADER, flatten
+from ..conf.schema import Config, MixedSource
 from ..model.errors import UserError
 
 CONFIG, METRICS, PLOT = "config.yaml", "metrics.jsonl", "loss.png"
-FINISHED = ".finished"  # outlives the checkpoints, which users delete to free space
+HAS_WORK = ".has-work"  # outlives the checkpoints, which users delete to free space
+WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
+DECIDING = ("model.", "optim.", "data.", "train.")
+NOT_DECIDING = ("data.cache_dir", "train.micro_batch_size", "train.compile", "train.device", "train.stop_at")
 
 
 def default_run_dir(config: Config) -> str:
-    """Named after the settings that decide the result, so that the same command finds its own run again."""
-    train = config.train
-    deciding = [
-        asdict(config.model),
-        asdict(config.optim),
-        asdict(replace(config.data, cache_dir="")),
-        [train.steps, train.batch_size, train.precision, train.seed],
-        train.init_from and [train.init_from, config.checkpoint.step],
+    """Named after the settings that decide the result, so that the same command finds its own run again.
+
+    Those left at their defaults do not count, so that a new setting in a later version renames no run.
+    """
+    defaults = dict(flatten(DEFAULTS))
+    deciding = {
+        key: value
+        for key, value in flatten(asdict(config))
+        if key.startswith(DECIDING) and key not in NOT_DECIDING and value != defaults.get(key)
+    }
+    deciding["data.mix"] = [
+        {key: value for key, value in source.items() if value != getattr(MixedSource, key)}
+        for source in deciding.get("data.mix", ())
     ]
-    digest = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()[:10]
-    return f"runs/{config.model.layers}x{config.model.dim}-{digest}"
+    start = config.train.init_from or config.model.pretrained
+    step = config.train.init_from and config.checkpoint.step
+    digest = hashlib.sha256(json.dumps([deciding, step], sort_keys=True).encode()).hexdigest()[:10]
+    name = re.sub(r"[^\w-]+", "-", Path(start).name)[:40].strip("-") if start else ""
+    return f"runs/{name or f'{config.model.layers}x{config.model.dim}'}-{digest}"
 
 
-def lock(run_dir: Path) -> AbstractContextManager[object]:
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """A folder that was made for a job which is then refused goes again."""
+    lock, new = FileLock(run_dir / ".lock"), not run_dir.exists()
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        return FileLock(run_dir / ".lock").acquire(blocking=False)
+        lock.acquire(blocking=False)
     except Timeout:
         raise UserError(f"Another job is using run.dir={run_dir}. Wait for it, or choose another run.dir.") from None
     except OSError as error:
         raise UserError(f"Cannot write to run.dir={run_dir}: {error.strerror}. Choose another.") from error
+    try:
+        yield
+    finally:
+        if new and [entry.name for entry in run_dir.glob("*")] == [".lock"]:
+            shutil.rmtree(run_dir, ignore_errors=True)
+        lock.release()
 
 
 def holds_run(folder: Path) -> bool:
@@ -46,8 +70,8 @@ def holds_run(folder: Path) -> bool:
 
 def require_nothing_to_lose(run_dir: Path) -> None:
     """Before starting from step 1. Only a run that died before its first checkpoint may be overwritten."""
-    if (run_dir / FINISHED).exists():
-        raise UserError(f"run.dir={run_dir} holds a finished run that has no checkpoint. Choose another run.dir.")
+    if (run_dir / HAS_WORK).exists():
+        raise UserError(f"run.dir={run_dir} holds a run whose checkpoints are gone. Restore one, or choose another.")
     for name in () if holds_run(run_dir) else (CONFIG, METRICS, PLOT):
         if (run_dir / name).exists():
             raise UserError(f"run.dir={run_dir} holds a {name} that is not shardline's. Choose another run.dir.")

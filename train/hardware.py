@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import resource
-import signal
 import time
 from dataclasses import dataclass
 
@@ -49,6 +48,22 @@ def inspect(device: torch.device, local_ranks: int) -> Hardware:
     return Hardware("cpu", fast_bf16, has_fp8=False, memory_per_rank=memory // local_ranks)
 
 
+def inference_precision(setting: str, hardware: Hardware) -> str:
+    """On a CPU, exact results are worth more than what bf16 would save."""
+    if setting == "auto":
+        return "bf16" if hardware.device_type == "cuda" and hardware.fast_bf16 else "fp32"
+    return "bf16" if setting == "fp8" else setting
+
+
+def require_memory(needed: float, hardware: Hardware, advice: str) -> None:
+    """Before trying: on a CPU, the kernel would kill the process without a word."""
+    if needed > hardware.memory_per_rank:
+        raise UserError(
+            f"This model needs over {needed / 2**30:,.0f} GiB of memory on each rank, and a rank has "
+            f"{hardware.memory_per_rank / 2**30:,.0f}. {advice}"
+        )
+
+
 def describe(device: torch.device, ranks: int) -> str:
     kind = f"{torch.cuda.get_device_name(device)} GPU" if device.type == "cuda" else "CPU rank"
     return f"{ranks} {kind}{'s' if ranks > 1 else ''}"
@@ -61,13 +76,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
-
-
-def die_with_parent() -> None:
-    """Or a rank whose launcher was killed would train on, holding its GPU and the run folder."""
-    if platform.system() == "Linux":
-        set_parent_death_signal = 1  # from prctl.h
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def peak_memory(device: torch.device) -> int:

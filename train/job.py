@@ -1,5 +1,6 @@
 """From a config to a job: everything checked, and everything that was left open chosen."""
 
+import math
 import os
 import shutil
 import sys
@@ -10,26 +11,35 @@ from pathlib import Path
 
 import torch
 
-from ..conf.schema import Config
+from ..conf.schema import AUTO, Config, OptimConfig, TrainConfig
 from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
 from ..parallel.layout import RECOMPUTE_MODES, Layout, check_degrees, check_micro_batch, micro_batch_sizes
 from ..parallel.memory import estimate_memory
-from .folder import default_run_dir
-from .hardware import Hardware
+from ..parallel.precision import COMPUTE_DTYPES
+from .hardware import Hardware, require_memory
 from .optim.schedule import default_learning_rate
 
 # Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
 MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 65536}
 USABLE_MEMORY = 0.85  # the rest goes to fragmentation and to the libraries' own buffers
-# Set by `shardline train`. Ranks that meet through a file need no TCP store, which would listen on every interface.
-STORE_VARIABLE = "SHARDLINE_STORE_FILE"
+DEFAULT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    updates: int = 0  # the steps that were not skipped
+    rows: int = 0  # drawn so far: the position in the data
+    tokens: int = 0  # targets so far
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config  # with no choice left open
     layout: Layout
+    steps: int  # however its length was given
+    rows: int  # drawn by the end of those steps
 
     @property
     def dir(self) -> Path:
@@ -38,15 +48,23 @@ class Job:
 
     @property
     def last_step(self) -> int:
-        train = self.config.train
-        return min(train.steps, train.stop_at or train.steps)
+        return min(self.steps, self.config.train.stop_at or self.steps)
+
+    @property
+    def length_setting(self) -> str:
+        return next(name for name in ("steps", "epochs", "tokens") if getattr(self.config.train, name))
+
+
+def degrees(config: Config, ranks: int) -> Layout:
+    """Unchecked. Data parallelism takes the ranks that are left over."""
+    parallel = config.parallel
+    dp = parallel.dp or max(ranks // (parallel.tp * parallel.pp), 1)
+    return Layout(parallel.tp, parallel.pp, dp, schedule=parallel.schedule)
 
 
 def checked_layout(config: Config, ranks: int) -> Layout:
     """The checked layout on `ranks` ranks, as far as that needs neither the data nor a device."""
-    parallel, train = config.parallel, config.train
-    replica = parallel.tp * parallel.pp
-    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(ranks // replica, 1), schedule=parallel.schedule)
+    layout, train = degrees(config, ranks), config.train
     check_degrees(layout, config.model, config.data.seq_len, train.batch_size)
     if layout.ranks != ranks:
         raise UserError(
@@ -82,39 +100,69 @@ def check_cpu_compiler() -> None:
         raise UserError(f"Compiling for the CPU needs {compiler}. Install it, or set train.compile=false.")
 
 
-def make_job(config: Config, layout: Layout, hardware: Hardware, tokenizer_size: int) -> Job:
-    model = _fit_vocabulary(config.model, tokenizer_size)
-    precision = config.train.precision
-    if precision == "auto":
+def check_memory(job: Job, hardware: Hardware, bytes_per_parameter: int) -> None:
+    layout = job.layout
+    needed = bytes_per_parameter * job.config.model.parameter_count / (layout.tp * layout.pp * layout.dp_shard)
+    require_memory(needed, hardware, "Spread it over more devices with parallel.dp, parallel.tp or parallel.pp.")
+
+
+def less_memory(layout: Layout) -> str:
+    return (
+        "Lower train.micro_batch_size or data.seq_len, set parallel.recompute=full or parallel.zero=3, or raise "
+        f"parallel.tp={layout.tp} or parallel.pp={layout.pp}."
+    )
+
+
+def make_job(
+    config: Config,
+    layout: Layout,
+    hardware: Hardware,
+    tokenizer_size: int,
+    epoch: int = 0,
+    done: Progress | None = None,
+) -> Job:
+    """`epoch` is the number of rows in the training data."""
+    model, train = replace(config.model, vocab_size=config.model.vocab_size or tokenizer_size), config.train
+    precision = train.precision
+    if precision == AUTO:
         precision = "bf16" if hardware.fast_bf16 else "fp32"
     if precision == "fp8":
         _check_fp8(model, layout, config.data.seq_len, hardware)
-    layout = _fastest_that_fits(config, model, layout, hardware, itemsize=4 if precision == "fp32" else 2)
-    optim = config.optim
+    layout = _fastest_that_fits(config, model, layout, hardware, COMPUTE_DTYPES[precision].itemsize)
+    if not (train.steps or train.epochs or train.tokens):
+        train = replace(train, steps=DEFAULT_STEPS)
+    steps, rows = _length(train, config.data.seq_len, epoch, done or Progress())
     resolved = replace(
         config,
         model=model,
         parallel=replace(config.parallel, dp=layout.dp, zero=layout.zero, recompute=layout.recompute),
         train=replace(
-            config.train, precision=precision, device=hardware.device_type, micro_batch_size=layout.micro_batch_size
+            train, precision=precision, device=hardware.device_type, micro_batch_size=layout.micro_batch_size
         ),
-        optim=replace(
-            optim,
-            lr=default_learning_rate(optim.name, model.dim) if optim.lr is None else optim.lr,
-            warmup_steps=min(config.train.steps // 20, 2000) if optim.warmup_steps is None else optim.warmup_steps,
-        ),
-        run=replace(config.run, dir=str(Path(config.run.dir or default_run_dir(config)).expanduser())),
+        optim=_chosen_optimizer(config, steps),
     )
-    return Job(resolved, layout)
+    return Job(resolved, layout, steps, rows)
 
 
-def _fit_vocabulary(model: ModelSpec, tokenizer_size: int) -> ModelSpec:
-    if 0 < model.vocab_size < tokenizer_size:
-        raise UserError(
-            f"data.tokenizer has {tokenizer_size} tokens, but model.vocab_size={model.vocab_size}. "
-            f"Set model.vocab_size={tokenizer_size}, or choose the model's own tokenizer."
-        )
-    return replace(model, vocab_size=model.vocab_size or tokenizer_size)
+def _length(train: TrainConfig, seq_len: int, epoch: int, done: Progress) -> tuple[int, int]:
+    """In steps and rows. It counts on from `done`, whose steps may have had another batch size."""
+    if train.steps:
+        return train.steps, done.rows + (train.steps - done.step) * train.batch_size
+    rows = math.ceil(train.epochs * epoch if train.epochs else (train.tokens or 0) / seq_len)
+    steps_left = max(math.ceil((rows - done.rows) / train.batch_size), 0)
+    # Epochs end on the row, so that each target is seen equally often. Tokens round up to whole steps.
+    return done.step + steps_left, rows if train.epochs else done.rows + steps_left * train.batch_size
+
+
+def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
+    optim, fine_tuning = config.optim, bool(config.model.pretrained or config.train.init_from)
+    name = optim.name if optim.name != AUTO else "adamw" if fine_tuning else "muon"
+    return replace(
+        optim,
+        name=name,
+        lr=default_learning_rate(name, config.model.dim, fine_tuning) if optim.lr is None else optim.lr,
+        warmup_steps=min(steps // 20, 2000) if optim.warmup_steps is None else optim.warmup_steps,
+    )
 
 
 def _check_fp8(model: ModelSpec, layout: Layout, seq_len: int, hardware: Hardware) -> None:

@@ -1,140 +1,121 @@
-"""The life of one rank: check, join the others, train, leave."""
+"""The life of one rank in training: join the others, find out where the run stands, train, leave."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import signal
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
 
 from ..conf.schema import Config
 from ..model.errors import UserError
-from ..parallel.layout import Layout
-from ..parallel.mesh import Mesh
 from . import folder, hardware
-from .checkpoint.resume import Start, find_start
-from .checkpoint.store import remove_partial
-from .data.rows import load_rows
-from .data.tokenizer import load_tokenizer
-from .job import STORE_VARIABLE, Job, check_cpu_compiler, check_gpus, checked_layout, make_job
+from .checkpoint.resume import changed_settings, newest_usable, require_same_run
+from .checkpoint.store import Checkpoint, Damaged, remove_partial, set_aside
+from .data.dataset import Data, load_data
+from .job import Job, Progress, check_cpu_compiler, check_memory, checked_layout, make_job
+from .optim.schedule import learning_rate
+from .origin import checked_weights, context_of, origin_of_training, tokenizer_for
+from .process import catching_stop_signals, exit_code
 from .report.reporter import reporting
-from .trainer import Data, Trainer
+from .trainer import Start, Trainer
+from .world import World, explaining_out_of_memory, joining
 
-T = TypeVar("T")
-
-
-def run(config: Config) -> None:
-    if STORE_VARIABLE in os.environ:
-        hardware.die_with_parent()
-    ranks, local_ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    layout = checked_layout(config, ranks)
-    device = torch.device(hardware.device_type(config.train.device))
-    if device.type == "cuda":
-        check_gpus(layout, local_ranks)
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-    else:
-        hardware.keep_freed_memory()
-        if config.train.compile:
-            check_cpu_compiler()
-
-    tokenizer = load_tokenizer(config.data.tokenizer)
-    job = make_job(config, layout, hardware.inspect(device, local_ranks), tokenizer.size)
-    # Before the ranks meet: those that share a cache wait for its lock, which has no timeout.
-    data = Data(tokenizer, *load_rows(config.data, tokenizer))
-
-    with _process_group(device, ranks), ExitStack() as until_the_end:
-
-        def claim() -> tuple[Job, Start]:
-            until_the_end.enter_context(folder.lock(job.dir))
-            start = find_start(job, data.fingerprints)  # first, so that a refused folder stays untouched
-            remove_partial(job.dir)
-            return job, start
-
-        # The leader's job counts, because settings such as ${now:...} resolve differently on each rank.
-        job, start = _from_leader(claim)
-        _train(job, Mesh(job.layout, device), data, start)
+BYTES_PER_PARAMETER = 12  # at the least: a weight, its gradient and one moment
 
 
-def _train(job: Job, mesh: Mesh, data: Data, start: Start) -> None:
-    done = start.progress.step
-    if done >= job.last_step:
-        if mesh.is_leader:
-            limit = "train.steps" if done >= job.config.train.steps else "train.stop_at"
-            print(f"This run has reached step {done} already. To go on, raise {limit} and give run.dir={job.dir}")
-        return
-    with reporting(job, done, mesh.is_leader) as report:
-        report.say(_summary(job, mesh, data))
-        if done:
-            report.say(f"Resuming after step {done}. Changed settings: {start.changed_settings(job.config) or 'none'}.")
-        with _explaining_out_of_memory(job.layout, mesh.rank):
-            Trainer(job, mesh, data, start, report).run()
-        if mesh.is_leader:
-            (job.dir / folder.FINISHED).touch()
-        report.say(f"Done at step {job.last_step}. The run is in {job.dir}")
-
-
-@contextmanager
-def _explaining_out_of_memory(layout: Layout, rank: int) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # A pipeline schedule wraps whatever its stage raises.
-        if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__)):
-            raise
-        raise UserError(
-            f"Rank {rank} ran out of memory. Lower train.micro_batch_size={layout.micro_batch_size}, set "
-            "parallel.recompute=full or parallel.zero=3, or raise parallel.tp or parallel.pp."
-        ) from error
-
-
-def _from_leader(decide: Callable[[], T]) -> T:
-    """Runs on the leader alone. Every rank gets its result, or its UserError."""
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
+def run(config: Config) -> int:
+    with joining(config) as world, ExitStack() as until_the_end:
+        team = world.team
+        # The leader's settings count, because those such as ${now:...} resolve differently on each rank.
+        run_dir = team.from_leader(lambda: Path(config.run.dir or folder.default_run_dir(config)).expanduser())
+        team.from_leader(lambda: until_the_end.enter_context(folder.locked(run_dir)))
         try:
-            outcome = [decide()]
-        except UserError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
+            return _train(*_set_up(replace(config, run=replace(config.run, dir=str(run_dir))), world), world)
+        except OSError as error:
+            if error.errno not in folder.WRITE_FAILURES:
+                raise
+            raise UserError(f"Cannot write {error.filename or f'to run.dir={run_dir}'}: {error.strerror}.") from error
 
 
-def _summary(job: Job, mesh: Mesh, data: Data) -> str:
-    config, layout = job.config, job.layout
-    epochs = config.train.steps * config.train.batch_size / len(data.training)
+def _set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
+    """Checks everything, and changes the run folder only once the job is accepted."""
+    team, run_dir = world.team, Path(given.run.dir or "")
+    own, damaged = newest_usable(run_dir, team)
+    if not own:
+        team.from_leader(lambda: folder.require_nothing_to_lose(run_dir))
+    config, origin = origin_of_training(given, own)
+    layout = checked_layout(config, team.size)
+    if config.train.compile and world.device.type == "cpu":
+        check_cpu_compiler()
+
+    tokenizer = tokenizer_for(config, origin)
+    weights = own.weights() if own else checked_weights(origin, team) if origin else None
+    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer))
+    progress = own.progress if own else Progress()
+    job = team.from_leader(
+        lambda: make_job(config, layout, world.hardware, tokenizer.size, len(data.training), progress)
+    )
+    check_memory(job, world.hardware, BYTES_PER_PARAMETER)
+    if own:
+        require_same_run(own, job.config, data.fingerprints)
+    team.from_leader(lambda: _clear_up(run_dir, damaged))
+    context = max(config.data.seq_len, context_of(config, origin) if origin else 0)
+    return job, data, Start(progress, weights, context, _about_start(job, own, origin and origin.label))
+
+
+def _clear_up(run_dir: Path, damaged: list[Damaged]) -> None:
+    for checkpoint, fault in (error.args for error in damaged):
+        print(
+            f"warning: {checkpoint} is damaged: {fault}. It is set aside as {set_aside(checkpoint).name}.", flush=True
+        )
+    remove_partial(run_dir)
+
+
+def _train(job: Job, data: Data, start: Start, world: World) -> int:
+    done, leader = start.progress.step, world.team.rank == 0
+    if done >= job.last_step:
+        if leader:
+            limit = f"train.{job.length_setting if done >= job.steps else 'stop_at'}"
+            print(f"This run has reached step {done} already. To go on, raise {limit} and give run.dir={job.dir}")
+        return 0
+    with catching_stop_signals() as signals:
+        with reporting(job, done, leader) as report, explaining_out_of_memory(job.layout):
+            report.say(f"{_summary(job, world, data)}\n{start.description}")
+            trainer = Trainer(job, world, data, start, report)
+            stopped_by = trainer.run(signals)
+            if stopped_by:
+                saved = "and saved. The same command goes on" if job.config.checkpoint.enabled else "and saved nothing"
+                report.say(f"Stopped by {signal.Signals(stopped_by).name} after step {trainer.progress.step}, {saved}.")
+            else:
+                report.say(f"Done at step {job.last_step}. The run is in {job.dir}")
+            if leader and not stopped_by:
+                (job.dir / folder.HAS_WORK).touch()
+        world.team.meet()  # torchrun would end the leader's last writes if another rank left first
+    return exit_code(stopped_by) if stopped_by else 0
+
+
+def _about_start(job: Job, own: Checkpoint | None, origin: str | None) -> str:
+    if not own:
+        return f"Starting from {origin or 'random weights'}, with model.dropout={job.config.model.dropout}."
+    step = own.progress.step
+    next_rate = learning_rate(job.config.optim, min(step + 1, job.steps), job.steps)
     return (
-        f"Training {config.model.parameter_count:,} parameters on {hardware.describe(mesh.device, layout.ranks)}, "
-        f"in {config.train.precision}{', compiled' if config.train.compile else ''}\n"
-        f"  layout  tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={layout.zero} "
-        f"micro_batch_size={layout.micro_batch_size} recompute={layout.recompute}\n"
-        f"  data    {data.training.stop:,} tokens; {config.train.steps:,} steps of {config.train.batch_size} x "
-        f"{config.data.seq_len} make {epochs:.3g} epochs\n"
-        f"  optim   {config.optim.name}, lr={config.optim.lr}\n"
-        f"  run     {job.dir}"
+        f"Resuming after step {step}, at a learning rate of {next_rate:.3g}. "
+        f"Changed settings: {changed_settings(own.config, job.config) or 'none'}."
     )
 
 
-@contextmanager
-def _process_group(device: torch.device, ranks: int) -> Iterator[None]:
-    if ranks == 1:
-        store = dist.HashStore()
-    else:
-        store = dist.FileStore(os.environ[STORE_VARIABLE], ranks) if STORE_VARIABLE in os.environ else None
-    if ranks == int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and Path("/sys/class/net/lo").exists():
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=int(os.environ.get("RANK", 0)), world_size=ranks)
-    try:
-        yield
-    except BaseException:
-        # Leaving would end the other ranks' collectives with tracebacks that bury the cause.
-        if ranks == 1:
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
+def _summary(job: Job, world: World, data: Data) -> str:
+    config, layout = job.config, job.layout
+    return "\n".join(
+        [
+            f"Training {config.model.parameter_count:,} parameters on {hardware.describe(world.device, layout.ranks)}, "
+            f"in {config.train.precision}{', compiled' if config.train.compile else ''}",
+            f"  layout  tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={layout.zero} "
+            f"micro_batch_size={layout.micro_batch_size} recompute={layout.recompute}",
+            *(f"  data    {label}: {counts}" for label, _, counts in data.describe()),
+            f"  length  {job.steps:,} steps of {config.train.batch_size} x {config.data.seq_len} make "
+            f"{job.rows / len(data.training):.3g} epochs",
+            f"  optim   {config.optim.name}, lr={config.optim.lr}",
+            f"  run     {job.dir}",
+        ]
+    )

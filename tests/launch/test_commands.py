@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -67,15 +66,6 @@ def test_hydras_own_syntax_still_works_in_text(workspace, monkeypatch):
     jobs = []
     in_process(jobs.append, "--multirun", "hydra.sweep.dir=.", "data.path=é.txt,007")
     assert [job.data.path for job in jobs] == ["é.txt", "007"]
-
-
-def test_ranks_end_with_a_killed_launcher(workspace):
-    command = [sys.executable, "-m", "shardline.launch", "train", *SMALL, "data.path=text.txt", "train.steps=5000"]
-    environment = os.environ | {"TMPDIR": str(workspace)}  # a killed launcher cannot clear up
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as launcher:
-        next(line for line in launcher.stdout if line.startswith("step 1/"))
-        launcher.kill()
-        assert "Done" not in launcher.stdout.read()  # which returns only when no rank holds the pipe
 
 
 def test_generate_continues_what_was_learnt(workspace, capsys):

@@ -13,8 +13,13 @@ from ..commands import SMALL, TORCHRUN, in_process, python_module, shardline, tr
 @pytest.mark.parametrize(
     "overrides, message",
     [
-        ("parallel.tp=3", r"parallel\.tp=3 .* Choose parallel\.tp from: 1, 2\.$"),
-        ("parallel.tp=2 data.seq_len=33", r"data\.seq_len=33\. Choose parallel\.tp from: 1\.$"),
+        ("parallel.tp=3", r"parallel\.tp=3 .* Choose parallel\.tp from: 1, 2, 4\.$"),
+        ("parallel.tp=2 data.seq_len=33", r"data\.seq_len=33\. Choose parallel\.tp from: 1, 3\.$"),
+        ("parallel.tp=8", r"at most model\.heads=4"),
+        ("train.steps=5 train.epochs=1", r"only one of train\.steps"),
+        ("data.prompt_field=q", r"go together"),
+        ("data.mix=[{path:text.txt,weight:0}]", r"a weight above 0"),
+        ("data.mix=[{path:text.txt,wieght:2}]", r"wieght"),
         ("parallel.pp=6", r"Choose parallel\.pp from 1 to 5"),
         ("parallel.dp=3", r"train\.batch_size from: 15, 18, \.\.\., or parallel\.dp from: 1, 2, 4, 8, 16"),
         ("train.micro_batch_size=3", r"Choose train\.micro_batch_size from: 1, 2, 4, 8, 16"),
@@ -49,7 +54,8 @@ def test_the_launcher_refuses(workspace, overrides, message):
     [
         ("parallel.tp=2", r"needs 2 ranks, but there are 1"),
         ("model.vocab_size=100", r"has 257 tokens, but model\.vocab_size=100"),
-        ("data.tokenizer=./nowhere", r"data\.tokenizer=\./nowhere cannot be loaded"),
+        ("data.tokenizer=./nowhere", r"data\.tokenizer=\./nowhere: no tokenizer can be loaded"),
+        ("model.dim=65536 model.layers=1000", r"needs over [\d,]+ GiB of memory on each rank.*parallel\.tp"),
         ("train.precision=fp8", r"fp8 needs a GPU"),
         ("run.dir=text.txt", r"Cannot write to run\.dir=text\.txt"),
         ("train.init_from=nowhere", r"train\.init_from=nowhere holds no checkpoint"),
@@ -79,7 +85,13 @@ def test_out_of_memory_names_the_settings(workspace, monkeypatch):
         raise RuntimeError("stage failed") from torch.OutOfMemoryError()
 
     monkeypatch.setattr(Block, "forward", fail_as_a_schedule_does)
-    with pytest.raises(SystemExit, match=r"ran out of memory\. Lower train\.micro_batch_size=8"):
+    with pytest.raises(SystemExit, match=r"ran out of memory\. Lower train\.micro_batch_size"):
+        train_here()
+
+
+def test_so_does_a_failed_allocation_on_the_cpu(workspace, monkeypatch):
+    monkeypatch.setattr(Block, "forward", lambda *_: torch.empty(2**58))
+    with pytest.raises(SystemExit, match=r"ran out of memory.*parallel\.recompute=full"):
         train_here()
 
 

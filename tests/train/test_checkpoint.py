@@ -1,52 +1,64 @@
 import json
+import pickle
 import shutil
+import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from shardline.parallel.layout import Layout
-from shardline.train.checkpoint import store
-from shardline.train.checkpoint.tensors import load_tensors, save_tensors
+from shardline.launch import export, generate
+from shardline.model.parameters import Piece
+from shardline.train import rank
+from shardline.train.checkpoint import saver, store, tensors
+from shardline.train.disk import checksum
+from shardline.train.engine import Engine
 
-from ..commands import column, metrics, train_here
-from ..parallel.harness import Case, assemble, build_engine, microbatches, snapshot
-from ..samples import GPT2
+from ..commands import column, in_process, metrics, printed_by, train_here, train_on
 
-
-def train_and_save(device, case, folder):
-    engine = build_engine(device, case)
-    for step in range(3):
-        engine.step(microbatches(engine, case, step), 3e-3)
-    save_tensors(engine.state(), folder)
-    return carry_on(engine, case)
+FORMAT_1 = Path(__file__).parent / "format_1"
+DECIDED = ("step", "lr", "tokens")
 
 
-def load_and_train(device, case, folder):
-    engine = build_engine(device, case)
-    load_tensors(engine.state(), folder)
-    engine.updates = 3
-    return carry_on(engine, case)
+def saved(run_dir, step=None):
+    """Every tensor, whole."""
+    stored = store.open_checkpoint("", run_dir, step).weights()
+    shapes = {name: parts[0].piece.shape for name, parts in stored.parts.items()}
+    whole = {name: torch.empty(shape) for name, shape in shapes.items()}
+    stored.load((Piece(name, shape, (0,) * len(shape), shape, 0), whole[name]) for name, shape in shapes.items())
+    return {name: values.numpy() for name, values in whole.items()}
 
 
-def carry_on(engine, case):
-    state = snapshot(engine.state())
-    losses = [engine.step(microbatches(engine, case, step), 3e-3).loss for step in range(3, 8)]
-    return state, losses, snapshot(engine.model.weights())
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_checkpoint_continues_on_other_layouts(run_on, tmp_path, optimizer):
-    def run(function, layout):
-        results = run_on(layout.ranks, function, Case(GPT2, layout, optimizer=optimizer), tmp_path)
-        assemble(each for *_, final in results for each in final)  # the tied copies are still equal
-        return assemble(each for state, *_ in results for each in state), results[0][1]
+def test_a_run_continues_on_any_layout(workspace, ranks, optimizer):
+    settings = ["model=gpt2", "model.heads=4", "model.vocab_size=0", f"optim={optimizer}", "train.steps=20"]
+    layouts = {
+        8: "parallel.tp=2 parallel.pp=2",
+        1: "",
+        4: "parallel.zero=3",
+        2: "parallel.pp=2 parallel.schedule=gpipe",
+    }
+    train_here(*settings, "run.dir=whole")
+    for stop, (count, layout) in zip((3, 7, 12, 20), layouts.items(), strict=True):
+        train_on(ranks, count, *settings, *layout.split(), "run.dir=parts", f"train.stop_at={stop}")
+    assert [column("parts", key) for key in DECIDED] == [column("whole", key) for key in DECIDED]
+    assert column("parts", "loss") == pytest.approx(column("whole", "loss"), abs=1e-4, rel=0)
+    assert saved("parts")["embedding.weight"].shape == (257, 32)
 
-    saved, losses = run(train_and_save, Layout(tp=2, pp=2, dp=2))
-    assert saved["embedding.weight"].shape == (257, 32)
-    for layout in (Layout(), Layout(dp=4, zero=3), Layout(pp=2, dp=2, zero=0)):
-        loaded, continued = run(load_and_train, layout)
-        np.testing.assert_equal(loaded, saved)
-        assert continued == pytest.approx(losses, abs=1e-4, rel=0)
+
+def test_on_the_same_grid_a_resume_is_exact_to_the_bit(workspace, ranks):
+    settings = ["parallel.tp=2", "parallel.pp=2", "parallel.zero=0", "model.tie_embeddings=true", "model.dropout=0.1"]
+    train_on(ranks, 8, *settings, "run.dir=whole")
+    for stop in (3, 6):
+        train_on(ranks, 8, *settings, "run.dir=parts", f"train.stop_at={stop}")
+    assert column("parts", "loss") == column("whole", "loss")
+    np.testing.assert_equal(saved("parts"), saved("whole"))
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -56,12 +68,13 @@ def test_a_resumed_run_is_the_uninterrupted_one_to_the_bit(workspace, optimizer)
     train_here(*settings, "run.dir=parts", "train.stop_at=3")
     assert column("parts", "step") == [1, 2, 3]
     # As a kill would leave it: a step that no checkpoint kept, half a line, and half a save.
-    (workspace / "parts/checkpoints/step-3").rename("parts/checkpoints/partial")
+    (workspace / "parts/checkpoints/step-3").rename("parts/checkpoints/partial-0")
     with open("parts/metrics.jsonl", "a") as file:
         file.write('{"step": 4, "lo')
     train_here(*settings, "run.dir=parts")
     for key in ("step", "loss", "grad_norm", "lr", "tokens", "val_loss"):
         assert column("parts", key) == column("whole", key)
+    assert not list(workspace.glob("parts/checkpoints/partial*"))
 
 
 def test_the_newest_steps_are_kept(workspace):
@@ -69,30 +82,162 @@ def test_the_newest_steps_are_kept(workspace):
     assert sorted(path.name for path in (workspace / "run/checkpoints").iterdir()) == ["step-10", "step-11"]
 
 
-def test_a_failed_save_leaves_the_checkpoint_before(workspace, monkeypatch):
-    train_here("run.dir=run", "checkpoint.keep=1", "train.stop_at=2")
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(store, "_sync", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        train_here("run.dir=run", "checkpoint.keep=1")
-    assert store.saved_steps(workspace / "run") == [2]
+def test_milestones_are_kept_for_good_even_once_the_setting_is_gone(workspace):
+    settings = ["run.dir=run", "train.steps=11", "checkpoint.every=3", "checkpoint.keep=1"]
+    train_here(*settings, "checkpoint.keep_every=4", "train.stop_at=9")
+    train_here(*settings)
+    assert store.saved_steps(workspace / "run") == [4, 8, 11]
+
+
+def test_saves_come_by_the_clock_too(workspace, ranks):
+    train_on(ranks, 2, "run.dir=run", "checkpoint.minutes=0", "checkpoint.keep=9")
+    assert store.saved_steps(workspace / "run") == [1, 2, 3, 4, 5, 6]
+
+
+def test_training_goes_on_during_a_slow_save_which_holds_its_own_step(workspace, monkeypatch):
+    train_here("run.dir=stopped", "train.stop_at=4")
+    save_file = tensors.save_file
+
+    def once_training_has_moved_on(*arguments):
+        deadline = time.monotonic() + 60
+        while len(metrics("run")) < 5 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append(len(metrics("run")))
+        save_file(*arguments)
+
+    seen = []
+    monkeypatch.setattr(tensors, "save_file", once_training_has_moved_on)
+    train_here("run.dir=run", "checkpoint.every=4")
+    assert seen[0] == 5
+    np.testing.assert_equal(saved("run", 4), saved("stopped"))
+
+
+@pytest.mark.parametrize("failures, kept", [(1, [6, 7]), (2, [6, 7]), (3, [1])])
+def test_a_failed_save_is_reported_and_tried_again(workspace, monkeypatch, capsys, failures, kept):
+    publish, calls = saver.publish, []
+
+    def fail_after_the_first(partial, final):
+        calls.append(final)
+        if 1 < len(calls) <= 1 + failures:
+            raise OSError(28, "No space left on device")
+        publish(partial, final)
+
+    monkeypatch.setattr(saver, "publish", fail_after_the_first)
+    with pytest.raises(SystemExit, match="goes on from step 1") if failures == 3 else nullcontext():
+        train_here("run.dir=run", "checkpoint.every=1", "train.steps=7")
+    assert capsys.readouterr().out.count("No space left on device") == failures
+    assert sorted(path.name for path in workspace.glob("run/checkpoints/*")) == [f"step-{step}" for step in kept]
+
+
+def flip(file, where):
+    content = bytearray(file.read_bytes())
+    content[int(where * (len(content) - 1))] ^= 2
+    file.write_bytes(content)
+
+
+DAMAGE = {
+    "missing": Path.unlink,
+    "truncated": lambda file: file.write_bytes(file.read_bytes()[:-9]),
+    **{f"flipped at {where}": lambda file, where=where: flip(file, where) for where in (0, 0.02, 0.5, 1)},
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_any_file_is_found_and_the_run_goes_on_from_the_checkpoint_before(workspace, capsys, damage):
+    settings = ["checkpoint.every=2", "train.steps=4", "data.chat_template=plain"]
+    train_here("run.dir=whole", *settings)
+    names = [file.relative_to("whole") for file in files_in("whole/checkpoints/step-4")]
+    assert len(names) == 6
+    for name in names:
+        shutil.rmtree("run", ignore_errors=True)
+        DAMAGE[damage](Path(shutil.copytree("whole", "run"), name))
+        train_here("run.dir=run", *settings)
+        printed = capsys.readouterr().out
+        assert "step-4 is damaged" in printed and "Resuming after step 2" in printed, name
+        assert len(list(workspace.glob("run/checkpoints/damaged-step-4-*"))) == 1
+        assert column("run", "loss") == column("whole", "loss")
+
+
+def test_with_no_usable_checkpoint_it_stops_and_changes_nothing(workspace, ranks):
+    train_on(ranks, 2, "run.dir=run", "checkpoint.every=2", "train.stop_at=4")
+    flip(workspace / "run/checkpoints/step-2/optimizer-00001.safetensors", 0.9)
+    flip(workspace / "run/checkpoints/step-4/weights-00001.safetensors", 0.9)
+    before = files_in("run")
+    for message in train_on(ranks, 2, "run.dir=run", succeed=False):
+        assert "Every checkpoint in run.dir=run is damaged: in step-4, 'weights-00001" in message
+    with pytest.raises(SystemExit, match=r"step-4 is damaged.*checkpoint\.step"):
+        in_process(export.run, "run.dir=run", "export.dir=out")
+    assert files_in("run") == before
+
+
+def test_a_batch_that_is_not_finite_is_spent_and_the_run_goes_on(workspace, monkeypatch, capsys):
+    train_here("run.dir=whole")
+    totals, steps = Engine._totals, iter(range(1, 99))
+    monkeypatch.setattr(
+        Engine, "_totals", lambda self, loss, *rest: totals(self, loss / (next(steps) not in (3, 6)), *rest)
+    )
+    train_here("run.dir=run", "checkpoint.every=1", "checkpoint.keep_every=2", "checkpoint.keep=1")
+    assert capsys.readouterr().out.count("Update skipped") == 2
+    assert [loss is None for loss in column("run", "loss")] == [False, False, True] * 2
+    assert column("run", "tokens") == column("whole", "tokens")
+    assert store.saved_steps(workspace / "run") == [3, 4, 6]  # 3 has the weights of 2, and takes its place
+    assert store.open_checkpoint("", "run").progress.updates == 4
+
+
+@pytest.mark.parametrize("stop, message", [(19, "not finite for 5 steps in a row"), (3, "After step 3 the loss")])
+def test_ruined_weights_stop_all_ranks_and_displace_no_checkpoint(workspace, ranks, stop, message):
+    settings = ["run.dir=run", "train.steps=19", "checkpoint.every=1", "checkpoint.keep=1", "parallel.pp=2"]
+    train_on(ranks, 2, *settings, "train.stop_at=2")
+    # The update of step 3 leaves weights that are finite, and give no finite gradient.
+    messages = train_on(ranks, 2, *settings, "optim.lr=1e30", f"train.stop_at={stop}", succeed=False)
+    assert all(message in each for each in messages)
+    assert [path.name for path in workspace.glob("run/checkpoints/*")] == ["step-2"]
+    train_here(*settings, "parallel.pp=1", "checkpoint.every=99")
+    assert None not in column("run", "loss")
+
+
+def test_opening_a_checkpoint_unpickles_nothing_and_expands_no_setting(workspace, monkeypatch, capsys):
+    train_here("run.dir=run", "train.stop_at=2", "data.tokenizer=bpe", "data.bpe_size=300")
+    edit_state(workspace / "run/checkpoints/step-2", lambda state: state["config"]["wandb"].update(name="${oc.env:X}"))
+    assert {file.suffix for file in files_in("run/checkpoints")} == {".json", ".safetensors"}
+    for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
+        monkeypatch.setattr(module, name, None)
+    assert printed_by(generate, capsys, "run.dir=run", "generate.max_new_tokens=3")
+    assert store.open_checkpoint("", "run").config.wandb.name == "${oc.env:X}"
+
+
+def edit_state(folder, change):
+    state, checksums = (json.loads((folder / name).read_text()) for name in (store.STATE, store.CHECKSUMS))
+    change(state)
+    (folder / store.STATE).write_text(json.dumps(state))
+    (folder / store.CHECKSUMS).write_text(json.dumps(checksums | {store.STATE: checksum(folder / store.STATE)}))
+
+
+def test_a_run_of_format_1_still_opens(workspace, capsys):
+    """Never make this folder again: it stands for what users have stored. Its README says how it was made."""
+    shutil.copytree(FORMAT_1, workspace, dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    greedy = ["generate.prompt=one two", "generate.temperature=0", "generate.max_new_tokens=8"]
+    assert printed_by(generate, capsys, "run.dir=run", *greedy) == expected["continuation"]
+    in_process(export.run, "run.dir=run", "export.dir=out")
+    in_process(rank.run, *expected["command"])
+    assert "Resuming after step 10" in capsys.readouterr().out
+    assert column("run", "loss") == pytest.approx(expected["losses"], abs=1e-4, rel=0)
 
 
 def test_running_a_finished_job_again_changes_nothing(workspace, capsys):
-    def files():
-        return {path: path.read_bytes() for path in (workspace / "runs").rglob("*") if path.is_file()}
-
     train_here()
-    before = files()
+    before = files_in("runs")
     train_here("train.micro_batch_size=1")
     assert "has reached step 6 already" in capsys.readouterr().out
-    assert files() == before
+    assert files_in("runs") == before
 
 
-def test_a_finished_run_without_its_checkpoints_is_not_overwritten(workspace):
+def test_a_run_without_its_checkpoints_is_not_overwritten(workspace):
     train_here("run.dir=run")
     shutil.rmtree("run/checkpoints")
     before = metrics("run")
-    with pytest.raises(SystemExit, match="holds a finished run"):
+    with pytest.raises(SystemExit, match="whose checkpoints are gone"):
         train_here("run.dir=run", "optim.lr=0.1")
     assert metrics("run") == before
 
@@ -107,14 +252,18 @@ def test_a_users_own_files_are_not_overwritten(workspace):
 def test_a_resume_shows_what_changed_and_does_not_read_its_own_folder(workspace, capsys):
     train_here("data.path=.", "run.dir=run", "optim.lr=0.001", "train.stop_at=2")
     train_here("data.path=.", "run.dir=run", "optim.lr=0.002")
-    assert "Changed settings: optim.lr was 0.001 and is now 0.002." in capsys.readouterr().out
+    assert (
+        f"at a learning rate of {column('run', 'lr')[2]:.3g}. Changed settings: optim.lr was 0.001 and is now 0.002."
+        in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(
     "change, message",
     [
-        ("model.ffn_dim=48", "model.ffn_dim was 64 and is now 48"),
-        ("data.path=other.txt", r"the text of data.path was.*train\.init_from=run"),
+        ("model.ffn_dim=48", r"model.ffn_dim was 64 and is now 48.*train\.init_from=run"),
+        ("data.tokenizer=bpe", r"data.tokenizer=bpe \(.*data.tokenizer=auto, 257 tokens.*train\.init_from"),
+        ("data.path=other.txt", r"data.path was text.txt and is now other.txt.*train\.init_from=run"),
         ("optim=muon", r"optim was adamw and is now muon.*train\.init_from=run"),
     ],
 )
@@ -134,8 +283,7 @@ def test_init_from_takes_the_weights_and_nothing_else(workspace):
 
 def test_a_later_format_is_refused(workspace):
     train_here("run.dir=run", "train.stop_at=1")
-    path = workspace / "run/checkpoints/step-1/state.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": store.FORMAT + 1}))
+    edit_state(workspace / "run/checkpoints/step-1", lambda state: state.update(format=store.FORMAT + 1))
     with pytest.raises(SystemExit, match="Upgrade"):
         train_here("run.dir=run")
 
@@ -145,4 +293,4 @@ def test_a_checkpoint_carries_its_tokenizer(workspace, tokenizer_folder):
     (workspace / "text.txt").write_text("w5 w69999 " * 200)
     train_here("run.dir=run", "data.tokenizer=words", "train.steps=1")
     shutil.rmtree("words")
-    assert store.open_checkpoint("run.dir", workspace / "run").tokenizer().encode(["w69999"])[0].tolist() == [0, 69_999]
+    assert store.open_checkpoint("run.dir", workspace / "run").tokenizer().encode(["w69999"])[0].tolist() == [69_999]

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.gpu
 
 def count_synchronisations(device, case):
     engine = build_engine(device, case)
-    engine.step(microbatches(engine, case, 0), 1e-3)
+    engine.step(microbatches(engine, case, 0), 1e-3, 0)
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
-        engine.step(microbatches(engine, case, 1), 1e-3)
+        engine.step(microbatches(engine, case, 1), 1e-3, 1)
         torch.cuda.set_sync_debug_mode("default")
     return [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
 

@@ -40,6 +40,16 @@ def test_the_default_learning_rate_falls_with_width(optimizer, rates):
     assert [job.config.optim.lr for job in jobs] == rates
 
 
+def test_given_weights_are_fine_tuned_gently_with_adamw():
+    optim = job_for(H100, 8, "model=llama3_8b", "model.pretrained=somewhere").config.optim
+    assert (optim.name, optim.lr) == ("adamw", 2e-5)
+    assert job_for(H100, 1).config.optim.name == job_for(H100, 1, "train.init_from=a", "optim=muon").config.optim.name
+
+
+def test_the_default_run_dir_keeps_its_name_from_version_to_version():
+    assert default_run_dir(compose("data.path=books", "train.steps=1000")) == "runs/4x128-a0d21e89d9"
+
+
 def test_the_memory_estimate_is_near_a_measured_peak():
     """bench/one_rank.py measured 44.7 GiB for this on a GPU."""
     spec = compose("model=llama2_70b").model

@@ -6,7 +6,7 @@ from shardline.model.batch import NO_TARGET
 from shardline.parallel.layout import Layout
 from shardline.train.optim.schedule import learning_rate
 
-from ..parallel.harness import Case, assemble, build_engine, microbatches, snapshot
+from ..parallel.harness import Case, assemble, build_engine, microbatches, snapshot, state_of
 from ..samples import LLAMA, relative_error
 
 
@@ -47,8 +47,8 @@ def small_steps_in_bf16(device):
     case = Case(LLAMA, Layout(micro_batch_size=8), precision="bf16")
     engine = build_engine(device, case)
     before = snapshot(engine.model.weights())
-    engine.step(microbatches(engine, case, 0), lr=1e-6)
-    return before, snapshot(engine.model.weights()), {values.dtype for _, values in engine.state()}
+    engine.step(microbatches(engine, case, 0), lr=1e-6, updates=0)
+    return before, snapshot(engine.model.weights()), {values.dtype for _, values in state_of(engine)}
 
 
 def test_bf16_keeps_fp32_weights_and_moments(run_on):
@@ -67,10 +67,10 @@ def step_where(device, trouble):
         batches = type(batches)(batches.batches, targets=0)
     elif engine.model.mesh.rank == 1:
         engine.model.pipeline.stages[0].norm.register_forward_hook(lambda *args: args[-1] * torch.nan)
-    before = snapshot(engine.state())
-    totals = engine.step(batches, lr=0.1)
-    unchanged = all((old == new).all() for (_, old), (_, new) in zip(before, snapshot(engine.state()), strict=True))
-    return totals, unchanged, all(values.isfinite().all() for _, values in engine.state())
+    before = snapshot(state_of(engine))
+    totals = engine.step(batches, lr=0.1, updates=0)
+    unchanged = all((old == new).all() for (_, old), (_, new) in zip(before, snapshot(state_of(engine)), strict=True))
+    return totals, unchanged, all(values.isfinite().all() for _, values in state_of(engine))
 
 
 def test_a_nan_on_one_rank_skips_the_update_on_all(ranks):

@@ -1,12 +1,13 @@
 import json
+import shutil
 import socket
 from pathlib import Path
 
-import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from shardline.train.report import dashboard
+from shardline.train.report.metrics import MetricsFile
 
 from ..commands import SMALL, column, metrics, shardline, train_here
 
@@ -79,8 +80,22 @@ def test_what_a_run_leaves(workspace, capsys):
     assert "\x1b" not in printed
 
 
-def test_a_diverging_run_says_so_and_stops(workspace, capsys):
-    with pytest.raises(SystemExit, match="not finite for 5 steps in a row"):
-        train_here("run.dir=run", "optim.lr=1e30", "train.steps=19")
-    assert capsys.readouterr().out.count("Update skipped") == 5
-    assert column("run", "grad_norm")[-5:] == [None] * 5
+def test_steps_that_a_killed_job_may_not_have_logged_are_logged_again(workspace):
+    settings = ["run.dir=run", "wandb.project=trial", "eval.sample=true", "generate.max_new_tokens=3"]
+    train_here(*settings, "train.stop_at=2")
+    known = (workspace / "run/wandb_step").read_text()
+    train_here(*settings, "train.stop_at=4")
+    shutil.rmtree("run/wandb")
+    (workspace / "run/wandb_step").write_text(known)
+    train_here(*settings)
+    [(_, rows)] = wandb_runs("run")
+    assert [row["step"] for row in rows] == [3, 4, 5, 6]
+    assert any(key.startswith("sample") for key in rows[-1])
+
+
+def test_whatever_follows_the_last_saved_step_is_dropped(tmp_path):
+    lines = [json.dumps({"step": step}).encode() + b"\n" for step in range(1, 6)]
+    for done in range(5):
+        (tmp_path / "metrics").write_bytes(b"".join(lines) + b'\0\0\n{"step": 6, "lo')
+        MetricsFile(tmp_path / "metrics", done).close()
+        assert (tmp_path / "metrics").read_bytes() == b"".join(lines[:done])

@@ -1,86 +1,76 @@
-"""Where a run starts: its own newest checkpoint, another run's weights, or fresh ones."""
+"""Which checkpoint a run goes on from, and whether it may."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ...conf.convert import flatten
 from ...conf.schema import Config
 from ...model.errors import UserError
-from ...model.initialise import initialise
-from ..engine import Engine
-from ..folder import require_nothing_to_lose
-from ..job import Job
-from .store import Checkpoint, Progress, open_checkpoint, saved_steps
-from .tensors import load_tensors
+from ..team import Team
+from .store import Checkpoint, Damaged, open_checkpoint, saved_steps
 
 
-@dataclass(frozen=True)
-class Start:
-    resumed: Checkpoint | None = None
-    init_from: Checkpoint | None = None
-
-    @property
-    def progress(self) -> Progress:
-        return self.resumed.progress if self.resumed else Progress()
-
-    def changed_settings(self, config: Config) -> str:
-        """Since the checkpoint that is resumed."""
-        assert self.resumed
-        old, new = (dict(flatten(asdict(each))) for each in (self.resumed.config, config))
-        return _changes(old, new | {"train.stop_at": old["train.stop_at"]})
-
-    def load(self, engine: Engine, config: Config) -> None:
-        if self.resumed:
-            load_tensors(engine.state(), self.resumed.folder)
-            engine.updates = self.resumed.progress.updates
-        elif self.init_from:
-            load_tensors(engine.model.weights(), self.init_from.folder)
-        else:
-            initialise(engine.model.weights(), config.model, config.train.seed)
+def newest_usable(run_dir: Path, team: Team) -> tuple[Checkpoint | None, list[Damaged]]:
+    """With the newer ones, which are damaged. None only if the run has no checkpoint at all."""
+    damaged: list[Damaged] = []
+    for step in reversed(team.from_leader(lambda: saved_steps(run_dir))):
+        try:
+            checkpoint = team.from_leader(lambda step=step: open_checkpoint("run.dir", run_dir, step))
+            checkpoint.verify(team)
+            return checkpoint, damaged
+        except Damaged as error:
+            damaged.append(error)
+    if damaged:
+        faults = "; ".join(f"in {folder.name}, {fault}" for folder, fault in (error.args for error in damaged))
+        raise UserError(
+            f"Every checkpoint in run.dir={run_dir} is damaged: {faults}. Nothing has been changed. Restore one from "
+            "a backup, or choose another run.dir to start again."
+        )
+    return None, []
 
 
-def find_start(job: Job, fingerprints: dict[str, str]) -> Start:
-    config = job.config
-
-    def other_weights(saved: Checkpoint) -> str:
-        return _changes(_weights_identity(saved.config, saved.fingerprints), _weights_identity(config, fingerprints))
-
-    if saved_steps(job.dir):
-        own = open_checkpoint("run.dir", job.dir)
-        if changes := other_weights(own):
-            raise UserError(f"run.dir={job.dir} holds a different model: {changes}. Choose another run.dir.")
-        if changes := _changes(_run_identity(own.config, own.fingerprints), _run_identity(config, fingerprints)):
-            raise UserError(
-                f"run.dir={job.dir} holds a different run: {changes}. Choose another run.dir; to start it from these "
-                f"weights, add train.init_from={job.dir}."
-            )
-        return Start(resumed=own)
-    require_nothing_to_lose(job.dir)
-    if config.train.init_from is None:
-        return Start()
-    source = open_checkpoint("train.init_from", Path(config.train.init_from).expanduser(), config.checkpoint.step)
-    if changes := other_weights(source):
-        raise UserError(f"train.init_from={config.train.init_from} has a different model: {changes}. Use its settings.")
-    return Start(init_from=source)
+def require_same_run(own: Checkpoint, config: Config, fingerprints: dict[str, str]) -> None:
+    run_dir = config.run.dir
+    if changes := _changes(_model_identity(own.config), _model_identity(config)):
+        raise UserError(
+            f"run.dir={run_dir} holds a different model: {changes}. Choose another run.dir; to start it from these "
+            f"weights, in their own shape, add train.init_from={run_dir}."
+        )
+    changes = _changes(_run_identity(own.config), _run_identity(config))
+    if fingerprints["data"] != own.fingerprints["data"]:
+        settings = changed_settings(own.config, config, "data.") or "no setting did, so its files have"
+        changes = "; ".join(filter(None, (changes, f"the training tokens have changed ({settings})")))
+    if changes:
+        raise UserError(
+            f"run.dir={run_dir} holds a different run: {changes}. Choose another run.dir; to start it from these "
+            f"weights, add train.init_from={run_dir}."
+        )
 
 
-def _weights_identity(config: Config, fingerprints: dict[str, str]) -> dict[str, Any]:
+def changed_settings(old: Config, new: Config, prefix: str = "") -> str:
+    before, after = (
+        {key: value for key, value in flatten(asdict(config)) if key.startswith(prefix) and key != "train.stop_at"}
+        for config in (old, new)
+    )
+    return _changes(before, after)
+
+
+def _model_identity(config: Config) -> dict[str, Any]:
     """What gives weights their meaning."""
-    free = {"model.dropout", "model.init_std"}
+    free = {"model.dropout", "model.init_std", "model.family"}
     if config.model.positions == "rope":
         free.add("model.max_positions")
-    model = {key: value for key, value in flatten(asdict(config.model), "model.") if key not in free}
-    return model | {"data.tokenizer": fingerprints["data.tokenizer"]}
+    return {key: value for key, value in flatten(asdict(config.model), "model.") if key not in free}
 
 
-def _run_identity(config: Config, fingerprints: dict[str, str]) -> dict[str, Any]:
-    """What gives the optimizer state and the data position theirs."""
+def _run_identity(config: Config) -> dict[str, Any]:
+    """What gives the optimizer state and the data position theirs, beside the tokens."""
+    data = config.data
     return {
-        "the text of data.path": fingerprints["data.path"],
-        "data.seq_len": config.data.seq_len,
-        "data.mask_documents": config.data.mask_documents,
-        "holding text out (no data.val_path)": config.data.val_path is None,
+        "data.seq_len": data.seq_len,
+        "data.mask_documents": data.mask_documents,
+        "holding data out (no data.val_path)": data.val_path is None and data.val_split is None,
         "train.seed": config.train.seed,
         "optim": config.optim.name,
     }

@@ -1,43 +1,65 @@
-"""The checkpoints of a run: RUN/checkpoints/step-N, each either complete or absent."""
+"""The checkpoints of a run, in RUN/checkpoints/step-N. They hold JSON and safetensors, and nothing that can run."""
 
 import json
-import os
 import shutil
-from dataclasses import asdict, dataclass
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
 
 from ...conf.convert import config_from
 from ...conf.schema import Config
 from ...model.errors import UserError, listing
-from ...model.parameters import Placed
-from ..data.tokenizer import Tokenizer, load_tokenizer
-from .tensors import save_tensors
+from ...model.spec import ModelSpec
+from ...model.stored import StoredTensors
+from ..data.tokenizer import Tokenizer, load_kept
+from ..disk import checksum
+from ..job import Progress
+from ..team import Team
+from .tensors import stored_tensors
 
 FORMAT = 1
-PARTIAL = "checkpoints/partial"
+STATE, INDEX, CHECKSUMS = "state.json", "tensors.json", "checksums.json"
+WEIGHTS, OPTIMIZER = "weights", "optimizer"  # how the names of the tensors' files begin
+KEEP = "keep"  # an empty file that exempts its checkpoint from `checkpoint.keep`
 
 
-@dataclass
-class Progress:
-    step: int = 0
-    updates: int = 0  # the steps that were not skipped
-    rows: int = 0  # drawn so far: the position in the data
-    tokens: int = 0  # targets so far
+class Damaged(UserError):
+    def __str__(self) -> str:
+        folder, fault = self.args
+        return f"{folder} is damaged: {fault}. Restore it from a backup, or choose another with checkpoint.step."
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    label: str  # the setting that named it
     progress: Progress
     config: Config
-    fingerprints: dict[str, str]  # of the tokenizer and the data, by setting
+    context: int
+    fingerprints: dict[str, str]  # of the tokenizer and the data
+    checksums: dict[str, str]
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.config.model
 
     def tokenizer(self) -> Tokenizer:
-        saved = self.folder / "tokenizer"
-        return load_tokenizer(str(saved) if saved.exists() else "bytes")
+        return load_kept(self.folder / "tokenizer")
+
+    def weights(self) -> StoredTensors:
+        """And the optimizer's state, under names such as `momentum/NAME`."""
+        return stored_tensors(self.folder, json.loads((self.folder / INDEX).read_bytes()))
+
+    def verify(self, team: Team, prefix: str = "") -> None:
+        """The tensors' files, shared out among the ranks. The others were checked on opening."""
+        names = [name for name in self.checksums if name.endswith(".safetensors") and name.startswith(prefix)]
+        team.each(lambda: _verify(self.folder, self.checksums, names[team.rank :: team.size]))
+
+
+def step_folder(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step-{step}"
 
 
 def saved_steps(run_dir: Path) -> list[int]:
@@ -45,58 +67,66 @@ def saved_steps(run_dir: Path) -> list[int]:
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 
-def open_checkpoint(key: str, run_dir: Path, step: int | None = None) -> Checkpoint:
+def open_checkpoint(key: str, run_dir: str | Path, step: int | None = None) -> Checkpoint:
     """The one at `step`, or the newest. `key` is the setting that named `run_dir`."""
+    label, run_dir = f"{key}={run_dir}", Path(run_dir).expanduser()
     steps = saved_steps(run_dir)
     if not steps:
-        raise UserError(f"{key}={run_dir} holds no checkpoint. Give the run.dir of a run that has saved one.")
+        raise UserError(f"{label} holds no checkpoint. Give the run.dir of a run that has saved one.")
     if step is not None and step not in steps:
         raise UserError(f"{run_dir} has no checkpoint at step {step}. Choose checkpoint.step from: {listing(steps)}.")
-    folder = _folder(run_dir, step or steps[-1])
+    folder = step_folder(run_dir, step or steps[-1])
     try:
-        state: dict[str, Any] = json.loads((folder / "state.json").read_text())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{folder} is damaged ({error}). Move it away to use the checkpoint before it.") from error
+        checksums = dict(json.loads((folder / CHECKSUMS).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
+        raise Damaged(folder, f"{CHECKSUMS} is missing or unreadable") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {folder / CHECKSUMS}: {error.strerror}.") from error
+    _verify(folder, checksums, [STATE, *(name for name in checksums if not name.endswith(".safetensors"))])
+    state = json.loads((folder / STATE).read_bytes())
     if state["format"] > FORMAT:
         raise UserError(f"{folder} has format {state['format']}, and this shardline reads up to {FORMAT}. Upgrade it.")
-    return Checkpoint(folder, Progress(**state["progress"]), config_from(state["config"]), state["fingerprints"])
+    _verify(folder, checksums, [name for name in state["files"] if name not in checksums])
+    progress, config = Progress(**state["progress"]), config_from(state["config"])
+    return Checkpoint(folder, label, progress, config, state["context"], state["fingerprints"], checksums)
 
 
-def save_checkpoint(
-    run_dir: Path,
-    tensors: Placed,
-    progress: Progress,
-    config: Config,
-    tokenizer: Tokenizer,
-    fingerprints: dict[str, str],
-) -> None:
-    """Called on every rank. Older checkpoints go only after this one is complete and on disk."""
-    partial = run_dir / PARTIAL
-    save_tensors(tensors, partial)
-    if dist.get_rank() != 0:
-        return
-    tokenizer.save(partial / "tokenizer")
-    state = {"format": FORMAT, "progress": asdict(progress), "fingerprints": fingerprints, "config": asdict(config)}
-    (partial / "state.json").write_text(json.dumps(state, indent=2))
-    _sync(*partial.rglob("*"), partial)
-    partial.rename(_folder(run_dir, progress.step))
-    _sync(partial.parent)
-    for step in saved_steps(run_dir)[: -config.checkpoint.keep]:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-        shutil.rmtree(_folder(run_dir, step).rename(partial))
+def newest_readable(run_dir: Path) -> Checkpoint | None:
+    """Good for its settings. Its tensors may yet be damaged."""
+    for step in reversed(saved_steps(run_dir)):
+        with suppress(Damaged):
+            return open_checkpoint("run.dir", run_dir, step)
+    return None
+
+
+def _verify(folder: Path, checksums: dict[str, str], names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            if not (folder / name).is_file():
+                raise Damaged(folder, f"{name!r} is missing")
+            if checksum(folder / name) != checksums.get(name):
+                raise Damaged(folder, f"{name!r} does not match its checksum")
+        except OSError as error:  # not damage: it may pass, and must not cost the run a checkpoint
+            raise UserError(f"Cannot read {folder / name}: {error.strerror}.") from error
+
+
+def partial_folder(run_dir: Path) -> Path:
+    """A new name each time, so that a rank left over from a killed job cannot write into another job's."""
+    return run_dir / "checkpoints" / f"partial-{uuid.uuid4().hex[:8]}"
+
+
+def remove_old(run_dir: Path, keep: int) -> None:
+    folders = (step_folder(run_dir, step) for step in saved_steps(run_dir)[:-keep])
+    for folder in folders:
+        if not (folder / KEEP).exists():
+            folder.rename(partial_folder(run_dir))  # first, so that a kill leaves no half under a real name
+    remove_partial(run_dir)
 
 
 def remove_partial(run_dir: Path) -> None:
-    """What a job that was killed while saving left behind."""
-    shutil.rmtree(run_dir / PARTIAL, ignore_errors=True)
+    for folder in run_dir.glob("checkpoints/partial-*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _folder(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f"step-{step}"
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+def set_aside(folder: Path) -> Path:
+    return folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))

@@ -4,11 +4,13 @@ import math
 
 from ...conf.schema import OptimConfig
 
+FINE_TUNING_DIVISOR = 15  # which gives the customary 2e-5 at Llama's size
 
-def default_learning_rate(optimizer: str, dim: int) -> float:
+
+def default_learning_rate(optimizer: str, dim: int, fine_tuning: bool) -> float:
     """From about the best rate that we measured at dim 128, down to Llama's 3e-4 at 4,096."""
     narrow_rate, power = {"adamw": (3e-3, 2 / 3), "muon": (1e-2, 1)}[optimizer]
-    return float(f"{narrow_rate * (128 / dim) ** power:.2g}")
+    return float(f"{narrow_rate * (128 / dim) ** power / (FINE_TUNING_DIVISOR if fine_tuning else 1):.2g}")
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:

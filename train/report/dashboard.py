@@ -1,15 +1,18 @@
 """One wandb run per job. All of it happens on a thread of its own, so a slow or dead server cannot hold up training."""
 
+import html
 import queue
 import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ...conf.schema import Config
-from .metrics import Metrics
+from ..disk import replace_file
+from .metrics import MetricsFile, Record
 
 PATIENCE_SECONDS = 30  # for the server, once at the start and once at the end
 PANELS = {
@@ -25,22 +28,25 @@ PANELS = {
 
 
 class Dashboard:
-    def __init__(self, config: Config, run_dir: Path, resuming: bool, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, run_dir: Path, file: MetricsFile, done: int, say: Callable[[str], None]) -> None:
         self.config = config
         self.run_dir = run_dir
         self.say = say
-        id_file = run_dir / "wandb_id"
-        if not (resuming and id_file.exists()):
-            id_file.write_text(uuid.uuid4().hex[:12])
+        self.file, self.done = file, done
+        # The last step that an offline log is known to hold. A killed job's may lack its end.
+        self.logged_file, id_file = run_dir / "wandb_step", run_dir / "wandb_id"
+        if not (done and id_file.exists()):
+            self.logged_file.unlink(missing_ok=True)
+            replace_file(id_file, uuid.uuid4().hex[:12].encode())
         self.id = id_file.read_text()
-        self.pending: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
+        self.pending: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self.failed = False
         self.thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         self.thread.start()
 
-    def log(self, metrics: Metrics) -> None:
+    def log(self, record: Record) -> None:
         if self.thread.is_alive():
-            self.pending.put(metrics)
+            self.pending.put(record)
 
     def close(self, failed: bool) -> None:
         self.failed = failed
@@ -52,11 +58,13 @@ class Dashboard:
             run = self._start()
             # wandb drops rows below its own step count, as after a resume. Our own axis has no such rule.
             run.define_metric("*", step_metric="step")
-            for metrics in iter(self.pending.get, None):
-                values = {panel: value for key, panel in PANELS.items() if (value := getattr(metrics, key)) is not None}
-                stages = {f"memory/stage_{index}_bytes": peak for index, peak in enumerate(metrics.stage_memory_bytes)}
-                run.log({"step": metrics.step, **values, **stages})
+            step = int(self.logged_file.read_text()) if self.logged_file.exists() else 0
+            step = step if run.offline else run.summary.get("step", 0)
+            for record in chain(self.file.between(step, self.done), iter(self.pending.get, None)):
+                step = record["step"]
+                run.log(_panels(record))
             run.finish(exit_code=int(self.failed))
+            replace_file(self.logged_file, str(step).encode())
         except Exception as error:
             self.say(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every step.")
 
@@ -83,3 +91,13 @@ class Dashboard:
             self.say(f"wandb cannot be reached ({error}). Logging offline: upload later with `wandb sync`.")
             wandb.teardown()
             return init(mode="offline")
+
+
+def _panels(record: Record) -> dict[str, Any]:
+    import wandb
+
+    values = {panel: record[key] for key, panel in PANELS.items() if record.get(key) is not None}
+    values |= {f"memory/stage_{index}_bytes": peak for index, peak in enumerate(record["stage_memory_bytes"])}
+    if "sample" in record:
+        values["sample"] = wandb.Html(f"<pre>{html.escape(record['sample'])}</pre>", data_is_not_path=True)
+    return {"step": record["step"], **values}

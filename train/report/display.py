@@ -1,8 +1,10 @@
 """Progress in the terminal: a live bar, or plain lines when the output is a file or a pipe."""
 
+import os
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from statistics import median
 
@@ -10,9 +12,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from ..continuation import printable
 from .metrics import Metrics
 
 SECONDS_BETWEEN_LINES = 5
+
+
+class _LastingConsole(Console):
+    """The Ctrl-C that asks for a save also ends the `tee` that reads this. The save must still happen."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails on it again as it exits
 
 
 class Display:
@@ -21,7 +32,7 @@ class Display:
         self.tokens_per_step = tokens_per_step
         self.recent_speeds: deque[float] = deque(maxlen=50)
         self.last_line = -float("inf")
-        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.console = _LastingConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.live = sys.stdout.isatty()
         status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         self.bar = Progress(status, BarColumn(None), console=self.console, transient=True, disable=not self.live)
@@ -30,7 +41,8 @@ class Display:
             self.bar.start()
 
     def say(self, message: str) -> None:
-        self.console.print(message)
+        with suppress(OSError):  # a terminal that has been closed, or a log on a full disk
+            self.console.print(printable(message))
 
     def show(self, metrics: Metrics) -> None:
         self.recent_speeds.append(metrics.tokens_per_s)
@@ -48,7 +60,10 @@ class Display:
             self.last_line = time.monotonic()
         if validated:
             self.say(f"step {metrics.step}/{self.steps}  val_loss {metrics.val_loss:.4f}")
+        if metrics.sample is not None:
+            self.say(f"step {metrics.step}/{self.steps}  sample: {metrics.sample}")
 
     def close(self) -> None:
         if self.live:
-            self.bar.stop()
+            with suppress(OSError):
+                self.bar.stop()

@@ -1,15 +1,19 @@
 """Sends a run's numbers to every place that shows them. Only the leading rank has a voice."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from ...conf.convert import to_yaml
+from ..disk import replace_file
 from ..folder import CONFIG, METRICS, PLOT
 from ..job import Job
 from .dashboard import Dashboard
 from .display import Display
 from .metrics import Metrics, MetricsFile
 from .plot import plot_loss
+
+SECONDS_BETWEEN_PLOTS = 120  # drawing one holds up every rank
 
 
 class Reporter:
@@ -29,19 +33,40 @@ class _Leader(Reporter):
         self.display = display
         self.file = file
         self.dashboard = dashboard
+        self.last_plot = time.monotonic()
+        self.failing: set[str] = set()
 
     def say(self, message: str) -> None:
         self.display.say(message)
 
     def record(self, metrics: Metrics) -> None:
-        self.file.write(metrics)
+        record = metrics.record()
+        with self._surviving_failure(METRICS):
+            self.file.write(record)
         self.display.show(metrics)
         if self.dashboard:
-            self.dashboard.log(metrics)
+            self.dashboard.log(record)
+        if metrics.val_loss is not None and time.monotonic() - self.last_plot >= SECONDS_BETWEEN_PLOTS:
+            self.plot()
 
     def flush(self) -> None:
         self.file.sync()
-        plot_loss(self.dir / METRICS, self.dir / PLOT)
+
+    def plot(self) -> None:
+        with self._surviving_failure(PLOT):
+            plot_loss(self.dir / METRICS, self.dir / PLOT)
+        self.last_plot = time.monotonic()
+
+    @contextmanager
+    def _surviving_failure(self, name: str) -> Iterator[None]:
+        """A disk may be full for a moment only. Stopping would lose every step since the last checkpoint."""
+        try:
+            yield
+            self.failing.discard(name)
+        except OSError as error:
+            if name not in self.failing:
+                self.say(f"warning: cannot write {self.dir / name}: {error.strerror}. It will be tried again.")
+            self.failing.add(name)
 
 
 @contextmanager
@@ -50,16 +75,17 @@ def reporting(job: Job, steps_done: int, leader: bool) -> Iterator[Reporter]:
         yield Reporter()
         return
     config = job.config
-    (job.dir / CONFIG).write_text(to_yaml(config), encoding="utf-8")
+    replace_file(job.dir / CONFIG, to_yaml(config).encode())
     with (
-        closing(Display(config.train.steps, config.train.batch_size * config.data.seq_len)) as display,
+        closing(Display(job.steps, config.train.batch_size * config.data.seq_len)) as display,
         closing(MetricsFile(job.dir / METRICS, steps_done)) as file,
     ):
-        dashboard = Dashboard(config, job.dir, steps_done > 0, display.say) if config.wandb.project else None
-        failed = True
+        dashboard = Dashboard(config, job.dir, file, steps_done, display.say) if config.wandb.project else None
+        reporter, failed = _Leader(job, display, file, dashboard), True
         try:
-            yield _Leader(job, display, file, dashboard)
+            yield reporter
             failed = False
+            reporter.plot()
         finally:
             if dashboard:
                 dashboard.close(failed)

@@ -1,0 +1,91 @@
+"""Starts the ranks of a job on this machine, and stays until the last has gone."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from ..conf.convert import to_yaml
+from ..conf.schema import Config
+from ..model.errors import UserError
+from ..parallel.layout import Layout
+from ..train.hardware import device_type
+from ..train.job import check_gpus, checked_layout, degrees, less_memory
+from ..train.process import STOP_SIGNALS, catching_stop_signals, exit_code
+from ..train.world import STORE_VARIABLE
+
+
+def ranks_for(config: Config) -> int:
+    return degrees(config, torch.cuda.device_count() if device_type(config.train.device) == "cuda" else 1).ranks
+
+
+def start_ranks(module: str, config: Config, ranks: int) -> int:
+    """Returns the job's exit code. If a signal stopped it, this process exits too, and so ends a sweep."""
+    layout = checked_layout(config, ranks)
+    if device_type(config.train.device) == "cuda":
+        check_gpus(layout, ranks)
+    # torchrun would pass a signal on too, but kill the ranks 30 seconds later, even in the middle of their save.
+    with catching_stop_signals(then=_pass_on) as signals:
+        codes = _torchrun(module, config, ranks)
+    signals += [number for number in STOP_SIGNALS if exit_code(number) in codes.values()]
+    killed = {rank: -code for rank, code in codes.items() if code < 0 and -code not in signals}
+    # Once a rank has failed, torchrun ends the others by SIGTERM.
+    if any(number != signal.SIGTERM for number in killed.values()) or not (
+        signals or max(codes.values(), default=0) > 0
+    ):
+        _explain_deaths(killed, layout)
+    if signals:
+        sys.exit(1 if 1 in codes.values() else exit_code(signals[0]))
+    return max(codes.values(), default=0)
+
+
+def _explain_deaths(killed: dict[int, int], layout: Layout) -> None:
+    for rank, number in sorted(killed.items(), key=lambda death: death[1] == signal.SIGTERM):
+        memory = f" If the machine ran out of memory: {less_memory(layout)}" if number == signal.SIGKILL else ""
+        raise UserError(
+            f"Rank {rank} was ended by {signal.Signals(number).name}. The same command goes on from the newest "
+            f"checkpoint, if there is one.{memory}"
+        )
+
+
+def _pass_on(number: int) -> None:
+    ranks = psutil.Process().children()
+    if not ranks:
+        sys.exit(exit_code(number))
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def _torchrun(module: str, config: Config, ranks: int) -> dict[int, int]:
+    """The exit codes of the ranks that failed."""
+    # A rank that fails says why. torchrun's report of it would only bury that.
+    logging.disable(logging.ERROR)
+    environment = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
+        Path(folder, "job.yaml").write_text(to_yaml(config), encoding="utf-8")
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
+        os.environ[STORE_VARIABLE] = f"{folder}/ranks"
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a user's own tokenizers.py or random.py would shadow the real one
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+        options = [f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs", *rendezvous]
+        try:
+            torchrun.run(
+                torchrun.parse_args([*options, "--signals-to-handle=", "-m", module, "-cd", folder, "-cn", "job"])
+            )
+        except ChildFailedError as error:
+            return {rank: failure.exitcode for rank, failure in error.failures.items()}
+        finally:
+            os.environ.clear()
+            os.environ.update(environment)
+            logging.disable(logging.NOTSET)
+    return {}

@@ -1,0 +1,64 @@
+"""From a prompt's text to its continuation's, as it is written."""
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import closing
+
+from ..conf.schema import GenerateConfig
+from ..model.errors import UserError
+from ..model.generate import Decoder, generate
+from .data.chat import Chat, end_tokens
+from .data.tokenizer import Tokenizer
+
+LEAD_IN = 8  # tokens of the prompt to decode again, because some tokenizers drop the space at the start of a text
+
+
+class Continuation:
+    def __init__(self, tokenizer: Tokenizer, settings: GenerateConfig, context: int) -> None:
+        self.tokenizer, self.settings, self.context = tokenizer, settings, context
+        self.ends, self.ending = end_tokens(tokenizer), ""
+        if any(unicodedata.category(char) == "Cs" for char in settings.prompt + (settings.system or "")):
+            raise UserError("generate.prompt or generate.system is not UTF-8 text.")
+        if settings.chat:
+            chat, turns = Chat(tokenizer), {"system": settings.system, "user": settings.prompt}
+            self.prompt = chat.prompt(
+                [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+            )
+            self.ending = chat.ending if chat.end_token is None else ""
+        else:
+            ids = tokenizer.encode([settings.prompt])[0].tolist()
+            has_start = ids[: len(tokenizer.start)] == tokenizer.start
+            # In training, a document without a BOS follows the EOS of the one before.
+            self.prompt = (ids if has_start else tokenizer.start + ids) or [tokenizer.eos]
+        if len(self.prompt) > context:
+            raise UserError(
+                f"generate.prompt has {len(self.prompt):,} tokens, and the model's context is {context:,}. Shorten it."
+            )
+        self.tokens: list[int] = []
+
+    def stream(self, decoder: Decoder) -> Iterator[str]:
+        """Until an end token, or the text that ends a reply."""
+        shown, text, self.tokens = 0, "", []
+        with closing(generate(decoder, self.prompt, self.settings, self.context, self.tokenizer.size)) as tokens:
+            for token in tokens:
+                if token in self.ends:
+                    break
+                self.tokens.append(token)
+                text = self._text()
+                if self.ending and self.ending in text:
+                    text = text.partition(self.ending)[0]
+                    break
+                # Hold back what may be half of a character, or the start of the ending.
+                settled = max(len(text.rstrip("\ufffd")) - len(self.ending), shown)
+                yield text[shown:settled]
+                shown = settled
+        yield text[shown:]
+
+    def _text(self) -> str:
+        lead_in = self.prompt[-LEAD_IN:]
+        return self.tokenizer.decode(lead_in + self.tokens).removeprefix(self.tokenizer.decode(lead_in))
+
+
+def printable(text: str) -> str:
+    """A model's control characters must not reach a terminal."""
+    return "".join(char if char in "\n\t" or unicodedata.category(char) != "Cc" else "\ufffd" for char in text)

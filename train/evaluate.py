@@ -1,0 +1,75 @@
+"""The life of one rank in an evaluation: `torchrun -m shardline.train.evaluate [overrides]`."""
+
+import json
+import math
+import os
+from dataclasses import replace
+
+from rich.console import Console
+from rich.progress import track
+
+from ..conf.entry import run_command
+from ..conf.schema import Config
+from ..model.errors import UserError
+from ..parallel.mesh import Mesh
+from ..parallel.parallelize import parallelize
+from .data.dataset import load_data, load_validation
+from .data.loader import Loader
+from .engine import evaluate
+from .hardware import inference_precision
+from .job import check_memory, checked_layout, degrees, make_job
+from .origin import Origin, checked_weights, origin_of_inference, tokenizer_for
+from .pretrained import Pretrained
+from .process import die_with_parent
+from .world import explaining_out_of_memory, joining
+
+
+def settle(given: Config, ranks: int) -> tuple[Config, Origin]:
+    config, origin = origin_of_inference(given)
+    data, layout = config.data, degrees(config, ranks)
+    if isinstance(origin, Pretrained) and data.val_path is None and data.path is None and not data.mix:
+        raise UserError("Name the text to evaluate on: data.val_path=FILE.")
+    # There are no steps. This batch size only suits the layout's checks, and leaves the micro-batch free.
+    batch_size = layout.dp * layout.pp * (config.train.micro_batch_size or 64)
+    return replace(config, train=replace(config.train, batch_size=batch_size)), origin
+
+
+def run(given: Config) -> None:
+    with joining(given) as world:
+        team = world.team
+        config, origin = settle(given, team.size)
+        layout, tokenizer = checked_layout(config, team.size), tokenizer_for(config, origin)
+        rows = team.one_per_machine_first(
+            lambda: load_validation(config.data, tokenizer) or load_data(config.data, tokenizer).validation
+        )
+        precision = inference_precision(config.train.precision, world.hardware)
+        config = replace(config, train=replace(config.train, precision=precision))
+        job = team.from_leader(lambda: make_job(config, layout, world.hardware, tokenizer.size))
+        check_memory(job, world.hardware, bytes_per_parameter=4)
+        weights, layout, leader = checked_weights(origin, team), job.layout, team.rank == 0
+        if leader:
+            cut = sum(source.cut for source in rows.sources)
+            print(f"Evaluating {origin.label} in {precision}, on {len(rows):,} rows of {config.data.seq_len}")
+            print(f"{cut:,} examples are cut to fit data.seq_len={config.data.seq_len}\n" if cut else "", end="")
+
+        with explaining_out_of_memory(layout):
+            mesh = Mesh(layout, world.device, world.timeout)
+            model = parallelize(
+                config.model, layout, mesh, seq_len=config.data.seq_len, precision=precision, compile=False
+            )
+            weights.load(model.weights())
+            passes, console = Loader(layout, mesh.dp_rank, mesh.device).validation(rows), Console(stderr=True)
+            total, shown = math.ceil(len(rows) / (layout.dp * layout.micro_batch_size)), leader and console.is_terminal
+            loss, targets = evaluate(
+                model, track(passes, "", total, console=console, transient=True, disable=not shown)
+            )
+        if not loss < 700:
+            raise UserError(f"The loss is {loss}: the weights of {origin.label} are broken.")
+        if leader:
+            print(json.dumps({"val_loss": loss, "perplexity": math.exp(loss), "tokens": targets}), flush=True)
+
+
+if __name__ == "__main__":
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    run_command(run)

@@ -1,0 +1,112 @@
+"""A model as a Hugging Face folder, written a file at a time."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from ..model.errors import UserError, first_line, listing
+from ..model.huggingface.config import config_of
+from ..model.huggingface.weights import TheirTensor, their_tensors
+from ..model.parameters import place
+from ..model.spec import ModelSpec
+from ..model.stored import StoredTensors
+from .data.chat import end_tokens
+from .data.tokenizer import GENERATION_CONFIG, Tokenizer
+from .disk import publish, write_files
+
+FILE_BYTES = 2**30  # at most, unless one tensor is larger. This is what bounds the memory
+RECEIPT = ".shardline-export"  # says what was exported, and which files that made
+
+
+def require_nothing_to_lose(folder: Path, source: str) -> None:
+    """Only an earlier export of the same `source`, untouched since, may be replaced."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"export.dir={folder} is a file. Choose a new folder.")
+    receipt, names = folder / RECEIPT, sorted(entry.name for entry in folder.glob("*"))
+    if names and not (receipt.is_file() and receipt.read_bytes() == _receipt(folder, source)):
+        raise UserError(
+            f"export.dir={folder} holds something other than an untouched export of {source}: "
+            f"{listing(map(repr, names[:5]))}{', ...' * (len(names) > 5)}. Choose a new folder, or delete this one."
+        )
+
+
+def export(
+    folder: Path, source: str, spec: ModelSpec, weights: StoredTensors, tokenizer: Tokenizer, dtype: torch.dtype | None
+) -> None:
+    """Without a `dtype`, each tensor keeps its own. The folder appears only once it is complete."""
+    config, folder = config_of(spec), folder.resolve()
+    tensors = their_tensors(replace(spec, family=config["model_type"]))
+    dtypes = {key: dtype or weights.dtype(tensor.pieces[0].name) for key, tensor in tensors.items()}
+    partial, old = (folder.with_name(f".{folder.name}.{kind}-{uuid.uuid4().hex[:8]}") for kind in ("partial", "old"))
+    try:
+        write_files(partial, tokenizer.files() | _configs(config, tokenizer, next(iter(dtypes.values()))))
+        _write_weights(partial, tensors, dtypes, weights)
+        (partial / RECEIPT).write_bytes(_receipt(partial, source))
+        require_nothing_to_lose(folder, source)  # again, because writing took a while
+        if (folder / RECEIPT).exists():
+            folder.rename(old)
+        publish(partial, folder)
+        shutil.rmtree(old, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write export.dir={folder}: {first_line(error)}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _configs(config: dict[str, Any], tokenizer: Tokenizer, dtype: torch.dtype) -> dict[str, bytes]:
+    ends, name = end_tokens(tokenizer), str(dtype).removeprefix("torch.")
+    ids = {"bos_token_id": tokenizer.huggingface.bos_token_id, "eos_token_id": ends if len(ends) > 1 else ends[0]}
+    pad = tokenizer.huggingface.pad_token_id
+    generation = {"pad_token_id": tokenizer.eos if pad is None else pad} | tokenizer.generation | ids
+    generation.pop("_from_model_config", None)  # which would let transformers make it anew
+    written = {"config.json": config | ids | {"dtype": name, "torch_dtype": name}, GENERATION_CONFIG: generation}
+    return {file: json.dumps(content, indent=2).encode() for file, content in written.items()}
+
+
+def _write_weights(
+    folder: Path, tensors: dict[str, TheirTensor], dtypes: dict[str, torch.dtype], weights: StoredTensors
+) -> None:
+    sizes = {key: math.prod(tensor.shape) * dtypes[key].itemsize for key, tensor in tensors.items()}
+    groups, files = list(_groups(sizes)), {}
+    for number, keys in enumerate(groups, 1):
+        name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
+        save_file({key: _read(tensors[key], dtypes[key], weights) for key in keys}, folder / name, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / name)  # safetensors lets only the owner read
+        files |= dict.fromkeys(keys, name)
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
+    group, total = [], 0
+    for key, size in sizes.items():
+        if group and total + size > FILE_BYTES:
+            yield group
+            group, total = [], 0
+        group.append(key)
+        total += size
+    yield group
+
+
+def _read(tensor: TheirTensor, dtype: torch.dtype, weights: StoredTensors) -> torch.Tensor:
+    values = torch.empty(tensor.shape, dtype=dtype)
+    weights.load(place(tensor.pieces, values.T if tensor.transposed else values))
+    return values
+
+
+def _receipt(folder: Path, source: str) -> bytes:
+    entries = {entry.name: entry.lstat() for entry in folder.iterdir() if entry.name != RECEIPT}
+    files = {name: [stat.st_size, stat.st_mtime_ns] for name, stat in sorted(entries.items())}
+    return json.dumps({"source": xxhash.xxh3_64_hexdigest(os.fsencode(source)), "files": files}).encode()

@@ -1,0 +1,40 @@
+"""A process among others: whom it dies with, and the signals that ask it to stop. Quick to import."""
+
+import ctypes
+import platform
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+
+
+def die_with_parent() -> None:
+    """Or a rank whose launcher was killed would train on, holding its GPU and the run folder."""
+    if platform.system() == "Linux":
+        set_parent_death_signal = 1  # from prctl.h
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+@contextmanager
+def catching_stop_signals(then: Callable[[int], None] = lambda _: None) -> Iterator[list[int]]:
+    """Gives the list of those that have arrived."""
+    arrived: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        arrived.append(number)
+        then(number)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    caught = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    before = {number: signal.signal(number, handle) for number in caught}
+    try:
+        yield arrived
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def exit_code(signal_number: int) -> int:
+    """As a shell reports it. Not 0, so that `shardline train && next` waits for a finished run."""
+    return 128 + signal_number
