@@ -6,6 +6,7 @@ import sys
 import torch
 
 from ..conf.schema import Config
+from ..model.cpu_decoding import speed_up
 from ..model.generate import Decoder
 from ..model.parameters import placed_weights
 from ..model.transformer import Transformer
@@ -43,4 +44,6 @@ def load(given: Config) -> tuple[Continuation, Decoder]:
         model = Transformer(config.model).to(dtype)
     model.to_empty(device=device).tie_head()
     checked_weights(origin, Team()).load(placed_weights(model))
+    if (device.type, dtype) == ("cpu", torch.float32):
+        speed_up(model, config.generate.max_new_tokens)
     return continuation, Decoder.of(model)

@@ -30,7 +30,7 @@ class Decoder:
 @torch.inference_mode()
 def _logits(model: Transformer, batch: Batch, token: int) -> Tensor:
     assert model.head
-    return model.head.logits(model.features(batch.to(model.head.weight.device))[token])
+    return model.head.logits(model.features(batch.to(model.head.weight.device))[token, None])[0]
 
 
 def generate(

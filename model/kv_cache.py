@@ -33,12 +33,14 @@ class KVCache:
 
     def _attend(self, kept: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         if not kept:
-            kept += k.new_empty(2, self.capacity, *k.shape[1:])
-        (keys, values), start = kept, self.length
-        keys[start : start + len(k)], values[start : start + len(v)] = k, v
-        if not start:
+            kept += k.new_empty(2, 1, k.shape[1], self.capacity, k.shape[2])
+        (keys, values), position = kept, self.length
+        if not position:
+            keys[:, :, : len(k)], values[:, :, : len(v)] = k.transpose(0, 1), v.transpose(0, 1)
             return attend(q, k, v, mask)
-        # Queries that share a key head count as more queries of that head. Padding sees what the real token does.
-        seen = slice(max(start + 1 - self.window, 0), start + 1)
-        keys, values = (each[seen].transpose(0, 1).expand(len(q), -1, -1, -1) for each in kept)
-        return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values).flatten(1, 2)
+        keys[0, :, position], values[0, :, position] = k[0], v[0]
+        seen = slice(max(position + 1 - self.window, 0), position + 1)
+        # Queries that share a key head count as more queries of that head. Padding gets the real token's result.
+        grouped = q[0].view(1, k.shape[1], -1, k.shape[2])
+        out = F.scaled_dot_product_attention(grouped, keys[:, :, seen], values[:, :, seen])
+        return out.flatten(1, 2).expand_as(q)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from . import rope
 from .attention import Mask
 from .batch import NO_TARGET, Batch
-from .layers import Block, make_norm
+from .layers import Block, Projection, make_norm
 from .spec import ModelSpec
 
 
@@ -23,12 +23,14 @@ class Lookup(nn.Module):
 
 
 class Head(nn.Module):
+    project: Projection = staticmethod(F.linear)
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(spec.vocab_size, spec.dim))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight)
+        return self.project(hidden, self.weight, None)
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(self.logits(hidden).float(), targets, ignore_index=NO_TARGET, reduction="sum")
