@@ -39,7 +39,7 @@ def write_text(folder: Path, source: Path | None, vocab_size: int, train_tokens:
     """Real text, with a BPE trained on it. Raises if `train_tokens` would take more than one epoch."""
     missing_chars = (train_tokens + val_tokens) * MAX_CHARS_PER_TOKEN
     passages: list[str] = []
-    for text in _python_texts() if source is None else _read(source, "*"):
+    for text in python_texts() if source is None else _read(source, "*"):
         passages += [text[start : start + PASSAGE_CHARS] for start in range(0, len(text), PASSAGE_CHARS)]
         missing_chars -= len(text)
         if missing_chars <= 0:
@@ -64,7 +64,7 @@ def write_text(folder: Path, source: Path | None, vocab_size: int, train_tokens:
         raise SystemExit(f"The corpus has {found:,} tokens of the {train_tokens:,} needed: give a larger --corpus.")
 
 
-def _python_texts() -> Iterator[str]:
+def python_texts() -> Iterator[str]:
     """Python's reference manual, then its standard library, then the installed packages."""
     yield from topics.values()
     stdlib = Path(sysconfig.get_path("stdlib"))

@@ -6,7 +6,10 @@ again with a placeholder for it: what differs is the reply.
 
 import re
 from bisect import bisect_left, bisect_right
+from contextlib import suppress
 from datetime import date
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -56,18 +59,11 @@ def find_template(setting: str, tokenizer: Tokenizer) -> str | None:
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from tokenizers import Tokenizer as Backend
-        from tokenizers import normalizers
-
         if not tokenizer.chat_template:
             raise UserError("The tokenizer has no chat template. Give it one, as with data.chat_template=plain.")
         self.tokenizer = tokenizer
         self.template = SHOWS_DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.chat_template)
-        # Special tokens are found before the normalizer runs. One with a BREAK in it stays text, and loses the BREAK.
-        self.backend: Any = Backend.from_str(tokenizer.huggingface.backend_tokenizer.to_str())
-        steps = [normalizers.Replace(BREAK, ""), self.backend.normalizer]
-        self.backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self.backend.post_processor = None  # which would trim the offsets
+        self.backend = _copy_backend(tokenizer)
         added = [token for token in self.backend.get_added_tokens_decoder().values() if token.content.strip()]
         self.special = _any_of([token.content for token in added if token.special])
 
@@ -78,28 +74,60 @@ class Chat:
         after = probe.partition(PLACEHOLDER)[2]
         end = _any_of([token.content for token in added]).search(after)
         self.ending = after[: end.end()] if end else after.rstrip()  # what closes a reply
+        self._frame = lru_cache(maxsize=256)(self._render_frame)
         self.end_token: int | None = self.backend.token_to_id(end[0]) if end else None
+
+    @cached_property
+    def _mending_backend(self) -> Any:
+        """Special tokens are found before the normalizer runs. So one with a BREAK stays text, and loses the BREAK."""
+        from tokenizers import normalizers
+
+        backend = _copy_backend(self.tokenizer)
+        steps = [normalizers.Replace(BREAK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return backend
+
+    def _encode(self, text: str) -> Any:
+        return (self._mending_backend if BREAK in text else self.backend).encode(text, add_special_tokens=False)
 
     def prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """Up to where the next reply begins."""
-        text = self._render(self._as_text(messages), add_generation_prompt=True)
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self._encode(self._render(self._as_text(messages), add_generation_prompt=True)).ids
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The tokens up to the end of the last reply, and which of them are targets."""
         messages, tools = self._as_text(conversation.messages), self._as_text(conversation.tools)
         with blaming(conversation.where):
             text = self._render(messages, tools)
-            spans = [span for index in conversation.replies if (span := self._locate(index, messages, tools, text))]
+            spans = self._verbatim(messages, conversation.replies, text) or [
+                span for index in conversation.replies if (span := self._locate(index, messages, tools, text))
+            ]
             if not spans:
                 raise UserError("the chat template shows none of its replies.")
-        encoding = self.backend.encode(text[: spans[-1][1]], add_special_tokens=False)
+        encoding = self._encode(text[: spans[-1][1]])
         # If no token closes a reply, an EOS must teach the model to stop.
         ids, offsets = encoding.ids + [self.tokenizer.eos] * (self.end_token is None), encoding.offsets
         targets = np.arange(len(ids)) >= len(offsets)
         for start, stop in spans:
             targets[bisect_right(offsets, start, key=itemgetter(1)) : bisect_left(offsets, stop, key=itemgetter(0))] = 1
         return np.array(ids, np.uint32), targets
+
+    def _verbatim(self, messages: list[dict[str, Any]], replies: list[int], text: str) -> list[tuple[int, int]] | None:
+        """The usual case needs no more rendering: the messages stand in a frame that depends on their roles alone."""
+        frame = self._frame(tuple(message["role"] for message in messages))
+        for as_shown in (str, str.strip) if len(frame) == len(messages) + 1 else ():
+            contents = [as_shown(message["content"]) for message in messages]
+            parts = [*chain.from_iterable(zip(frame, contents, strict=False)), frame[-1]]
+            if "".join(parts) == text:
+                ends = list(accumulate(map(len, parts)))
+                closed = (len(self.ending) * frame[index + 1].startswith(self.ending) for index in replies)
+                return [(ends[2 * index], ends[2 * index + 1] + n) for index, n in zip(replies, closed, strict=True)]
+        return None
+
+    def _render_frame(self, roles: tuple[str, ...]) -> list[str]:
+        with suppress(UserError):  # as when a tool's result must follow a call
+            return self._render([{"role": role, "content": PLACEHOLDER} for role in roles]).split(PLACEHOLDER)
+        return []
 
     def _locate(self, index: int, messages: list[dict[str, Any]], tools: Any, text: str) -> tuple[int, int] | None:
         """Where in `text` a reply and its ending are."""
@@ -142,6 +170,14 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
     ends = [tokenizer.eos, *(given if isinstance(given, list) else [given])]
     ends.append(Chat(tokenizer).end_token if tokenizer.chat_template else None)
     return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def _copy_backend(tokenizer: Tokenizer) -> Any:
+    from tokenizers import Tokenizer as Backend
+
+    backend: Any = Backend.from_str(tokenizer.huggingface.backend_tokenizer.to_str())
+    backend.post_processor = None  # which would trim the offsets
+    return backend
 
 
 def _common_start(one: str, other: str) -> str:

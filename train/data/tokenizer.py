@@ -131,8 +131,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def rules(self) -> str:
         # The post-processor only adds `start`, and transformers spells it anew with each save.
-        pipeline = json.loads(self._backend.to_str()) | {"post_processor": [self.start, self.eos]}
-        return xxhash.xxh3_128_hexdigest(json.dumps(pipeline).encode())
+        post_processor, self._backend.post_processor = self._backend.post_processor, None
+        pipeline, self._backend.post_processor = self._backend.to_str(), post_processor
+        return xxhash.xxh3_128_hexdigest(f"{self.start} {self.eos} {pipeline}".encode())
 
     @cached_property
     def huggingface(self) -> Any:
