@@ -86,7 +86,8 @@ def write_corpus(folder: Path, megabytes: int) -> None:
             print(json.dumps({"messages": messages}), file=chat)
 
 
-def preparation(folder: Path, tokenizer: str, megabytes: int, with_chat: bool) -> Iterator[dict[str, str]]:
+def preparation(folder: Path, tokenizer: str, megabytes: int, small: bool) -> Iterator[dict[str, str]]:
+    """A `small` corpus is timed three times, and as conversations too."""
     write_corpus(folder, megabytes)
     cache = folder / "cache"
     ours = ["-c", PREPARE, "prepare", f"data.tokenizer={tokenizer}", f"data.cache_dir={cache}", "data.seq_len=2048"]
@@ -94,17 +95,21 @@ def preparation(folder: Path, tokenizer: str, megabytes: int, with_chat: bool) -
         ("rows.jsonl", "the tokenizer alone", ["-c", TOKENIZER_ALONE, tokenizer, folder / "rows.jsonl"]),
         ("one.txt", "shardline", [*ours, f"data.path={folder}/one.txt"]),
     ]
-    for file in ["rows.jsonl", "chat.jsonl"][: 1 + with_chat]:
+    for file in ["rows.jsonl", "chat.jsonl"][: 1 + small]:
         contenders.append((file, "shardline", [*ours, f"data.path={folder / file}"]))
         contenders.append((file, "datasets.map", ["-c", DATASETS_MAP, tokenizer, folder / file, cache]))
     for file, name, command in contenders:
-        work, whole, memory = python(*command)
-        shutil.rmtree(cache, ignore_errors=True)
+        runs = []
+        for _ in range(3 if small else 1):
+            work, whole, memory = python(*command)
+            runs.append((float(work), whole, memory))
+            shutil.rmtree(cache, ignore_errors=True)
+        work, whole, memory = statistics.median_low(runs)
         yield {
             "MB": str(megabytes),
             "file": file,
             "contender": name,
-            "MB/s": f"{megabytes / float(work):.2f}",
+            "MB/s": f"{megabytes / work:.2f}",
             "whole command s": f"{whole:.1f}",
             "resident MiB": f"{memory >> 20}",
         }
@@ -161,7 +166,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for size in args.megabytes:
-            print_table(list(preparation(folder, args.tokenizer, size, with_chat=size == args.megabytes[0])))
+            print_table(list(preparation(folder, args.tokenizer, size, small=size == args.megabytes[0])))
         if args.only_preparation:
             return
         write_corpus(folder, 20)

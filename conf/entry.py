@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import sys
 import time
@@ -40,6 +41,8 @@ def run_command(command: Command) -> None:
     """Call `command` with the config of `sys.argv`, or once for each job of a sweep. A failed job stops no other."""
     Plugins.instance().register(_Presets)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, instead of printing on every rank
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a sample that the locale lacks is no error
     sweeping = bool({"--multirun", "-m"} & set(sys.argv))
     sys.argv[1:] = [quote_text(argument, sweeping) for argument in sys.argv[1:]]
     failures: list[str | int] = []

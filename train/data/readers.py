@@ -125,7 +125,8 @@ def _json_lines(file: DataFile, _: SourceConfig) -> Rows:
                 yield number, json.loads(line.removeprefix("\ufeff"))  # files joined by `cat` keep each one's BOM
             except (ValueError, RecursionError) as error:
                 reason = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                raise UserError(f"{file.place(number)} is not one JSON object ({reason}).") from error
+                hint = " If the file is a list, name it .json." * line.startswith("[")
+                raise UserError(f"{file.place(number)} is not one JSON object ({reason}).{hint}") from error
 
 
 def _json(file: DataFile, _: SourceConfig) -> Rows:
