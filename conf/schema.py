@@ -25,14 +25,20 @@ class SourceConfig:
     messages_field: str | None = None
     per_line: bool = False
     delimiter: str | None = None
+    quoting: bool | None = None
 
     def __post_init__(self) -> None:
         if (self.prompt_field is None) != (self.response_field is None):
             raise UserError("data.prompt_field and data.response_field go together. Set both, or neither.")
         if sum([self.text_field != "text", self.prompt_field is not None, self.messages_field is not None]) > 1:
             raise UserError("Set only one of data.text_field, data.prompt_field and data.messages_field.")
+        self.delimiter = "\t" if self.delimiter == r"\t" else self.delimiter
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UserError(f"data.delimiter={self.delimiter!r} must be one character, such as ; or |.")
+
+    @property
+    def names_fields(self) -> bool:
+        return self.text_field != "text" or self.prompt_field is not None or self.messages_field is not None
 
 
 @dataclass
@@ -64,6 +70,10 @@ class DataConfig(SourceConfig):
         require_range("data", self, "bpe_size", 257, most=2**20)
         if self.mix and self.path is not None:
             raise UserError("Give data.path or data.mix, not both. Put the path into the mix.")
+        if self.val_split is not None and self.val_path is None and self.path is None:
+            raise UserError("data.val_split needs the data set that has it: data.path, or data.val_path.")
+        if self.mix and self.val_path is None and (self.names_fields or self.per_line or self.delimiter or self.config):
+            raise UserError("Each source in data.mix says how it is read, as in {path: a.txt, per_line: true}.")
 
 
 @dataclass

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..conf.schema import Config
 from ..train.checkpoint.store import newest_readable
-from ..train.data.sources import training_sources
+from ..train.data.locate import training_sources
 from ..train.folder import default_run_dir
 from ..train.origin import origin_of_training
 from .sweep import job_dir

@@ -13,7 +13,7 @@ from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
-from .data.dataset import load_data, load_validation
+from .data.dataset import load_validation
 from .data.loader import Loader
 from .engine import evaluate
 from .hardware import inference_precision
@@ -39,9 +39,7 @@ def run(given: Config) -> None:
         team = world.team
         config, origin = settle(given, team.size)
         layout, tokenizer = checked_layout(config, team.size), tokenizer_for(config, origin)
-        rows = team.one_per_machine_first(
-            lambda: load_validation(config.data, tokenizer) or load_data(config.data, tokenizer).validation
-        )
+        rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer))
         precision = inference_precision(config.train.precision, world.hardware)
         config = replace(config, train=replace(config.train, precision=precision))
         job = team.from_leader(lambda: make_job(config, layout, world.hardware, tokenizer.size))

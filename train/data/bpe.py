@@ -6,7 +6,7 @@ from pathlib import Path
 from ...model.errors import UserError, blaming
 from .cache import Cache, digest
 from .documents import Conversation, Document, LongText, Pair
-from .sources import Opened, Source
+from .sources import Opened
 from .tokenizer import END_OF_TEXT, HuggingFaceTokenizer, Tokenizer, byte_level, wrap
 
 SAMPLE_CHARACTERS = 2**27  # from the starts of the sources, in equal shares. The trainer keeps every distinct word
@@ -32,7 +32,7 @@ def train_bpe(opened: dict[str, Opened], size: int, cache: Cache) -> Tokenizer:
             vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
         )
         share = SAMPLE_CHARACTERS // len(sources)
-        texts = (text for label, source in sources.items() for text in _sample(label, source, share))
+        texts = (text for label, source in sources.items() for text in _sample(label, source.documents(cache), share))
         backend.train_from_iterator(texts, trainer)
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
 
@@ -40,9 +40,9 @@ def train_bpe(opened: dict[str, Opened], size: int, cache: Cache) -> Tokenizer:
     return HuggingFaceTokenizer(wrap(Backend.from_file(str(folder / "tokenizer.json"))), generation={})
 
 
-def _sample(label: str, source: Source, characters: int) -> Iterator[str]:
+def _sample(label: str, documents: Iterator[Document | None], characters: int) -> Iterator[str]:
     with blaming(label):
-        for text in (text for document in source.documents() for text in _texts(document)):
+        for text in (text for document in documents for text in _texts(document)):
             yield text
             characters -= len(text)
             if characters <= 0:

@@ -64,18 +64,27 @@ class Chat:
         self.tokenizer = tokenizer
         self.template = SHOWS_DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.chat_template)
         self.backend = _copy_backend(tokenizer)
-        added = [token for token in self.backend.get_added_tokens_decoder().values() if token.content.strip()]
-        self.special = _any_of([token.content for token in added if token.special])
+        decoder = self.backend.get_added_tokens_decoder()
+        self.added = {number: token for number, token in decoder.items() if token.content.strip()}
+        self.special = _any_of([token.content for token in self.added.values() if token.special])
+        self._frame = lru_cache(maxsize=256)(self._render_frame)
 
         with blaming("data.chat_template"):
             probe = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}])
             if PLACEHOLDER not in probe:
                 raise UserError("it does not show the `content` of the assistant's `messages`.")
-        after = probe.partition(PLACEHOLDER)[2]
-        end = _any_of([token.content for token in added]).search(after)
-        self.ending = after[: end.end()] if end else after.rstrip()  # what closes a reply
-        self._frame = lru_cache(maxsize=256)(self._render_frame)
-        self.end_token: int | None = self.backend.token_to_id(end[0]) if end else None
+        self.ending, self.end_token = self._ending_in(probe.partition(PLACEHOLDER)[2])
+        # Some templates close an earlier reply with another token than the last.
+        earlier = [self._ending_in(after) for after in self._frame(("user", "assistant") * 2)[2:3]]
+        self.endings = [self.ending, *(text for text, token in earlier if None not in (token, self.end_token))]
+
+    def _ending_in(self, after: str) -> tuple[str, int | None]:
+        """Of what follows a reply, the text that closes it, and its token if it has one."""
+        end = _any_of([token.content for token in self.added.values()]).search(after)
+        return (after[: end.end()], self.backend.token_to_id(end[0])) if end else (after.rstrip(), None)
+
+    def _closing(self, after: str) -> int:
+        return next((len(ending) for ending in self.endings if after.startswith(ending)), 0)
 
     @cached_property
     def _mending_backend(self) -> Any:
@@ -96,12 +105,17 @@ class Chat:
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The tokens up to the end of the last reply, and which of them are targets."""
-        messages, tools = self._as_text(conversation.messages), self._as_text(conversation.tools)
+        messages, tools = self._as_text(conversation.messages), self._as_text(conversation.tools or None)
         with blaming(conversation.where):
             text = self._render(messages, tools)
             spans = self._verbatim(messages, conversation.replies, text) or [
                 span for index in conversation.replies if (span := self._locate(index, messages, tools, text))
             ]
+            without_calls = [{key: each[key] for key in each if key != "tool_calls"} for each in messages]
+            if any(each.get("tool_calls") for each in messages) and self._render(without_calls, tools) == text:
+                raise UserError(
+                    "the chat template does not show its tool_calls. Choose a data.chat_template that does."
+                )
             if not spans:
                 raise UserError("the chat template shows none of its replies.")
         encoding = self._encode(text[: spans[-1][1]])
@@ -109,7 +123,10 @@ class Chat:
         ids, offsets = encoding.ids + [self.tokenizer.eos] * (self.end_token is None), encoding.offsets
         targets = np.arange(len(ids)) >= len(offsets)
         for start, stop in spans:
-            targets[bisect_right(offsets, start, key=itemgetter(1)) : bisect_left(offsets, stop, key=itemgetter(0))] = 1
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            # A header's token may have swallowed the whitespace that a reply starts with.
+            first += first < len(offsets) and offsets[first][0] < start and ids[first] in self.added
+            targets[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
         return np.array(ids, np.uint32), targets
 
     def _verbatim(self, messages: list[dict[str, Any]], replies: list[int], text: str) -> list[tuple[int, int]] | None:
@@ -120,7 +137,7 @@ class Chat:
             parts = [*chain.from_iterable(zip(frame, contents, strict=False)), frame[-1]]
             if "".join(parts) == text:
                 ends = list(accumulate(map(len, parts)))
-                closed = (len(self.ending) * frame[index + 1].startswith(self.ending) for index in replies)
+                closed = (self._closing(frame[index + 1]) for index in replies)
                 return [(ends[2 * index], ends[2 * index + 1] + n) for index, n in zip(replies, closed, strict=True)]
         return None
 
@@ -141,7 +158,7 @@ class Chat:
             before = header if before.startswith(header) else before
         if not text.endswith(after, len(before)):
             after = _common_start(after[::-1], text[len(before) :][::-1])[::-1]
-        return len(before), len(text) - len(after.removeprefix(self.ending))
+        return len(before), len(text) - len(after) + self._closing(after)
 
     def _render(self, messages: list[dict[str, Any]], tools: Any = None, add_generation_prompt: bool = False) -> str:
         try:

@@ -31,6 +31,7 @@ class Encoded(NamedTuple):
 class Summary:
     dtype: str
     tokenizer: str  # its fingerprint
+    chat_template: str | None
     format: int = FORMAT
     has_replies: bool = False
     documents: int = 0
@@ -70,7 +71,7 @@ def map_array(file: Path, dtype: str, length: int) -> np.ndarray:
 
 
 def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer) -> None:
-    summary = Summary("<u2" if tokenizer.size <= 2**16 else "<u4", tokenizer.fingerprint)
+    summary = Summary("<u2" if tokenizer.size <= 2**16 else "<u4", tokenizer.fingerprint, tokenizer.chat_template)
     hashes = {name: xxhash.xxh3_64() for name in ("tokens", "ends", "targets")}
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in hashes}
@@ -86,7 +87,7 @@ def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer) 
             summary.targets += len(tokens) - len(ends) if targets is None else int(targets.sum())
             summary.skipped += skipped
     if not summary.targets:
-        raise UserError(f"it holds no text: {summary.skipped:,} empty rows or files, and nothing else.")
+        raise UserError("it holds nothing to learn: every file or row is empty, or a conversation with no reply.")
     summary.fingerprint = xxhash.xxh3_64_hexdigest(b"".join(each.digest() for each in hashes.values()))
     write_files(folder / "tokenizer", tokenizer.kept_files())
     (folder / SUMMARY).write_text(json.dumps(asdict(summary), indent=2))

@@ -9,10 +9,10 @@ from .bpe import train_bpe
 from .cache import Cache
 from .chat import find_template
 from .corpus import Corpus
+from .locate import training_sources, validation_source
 from .mixture import Mixture
 from .prepare import prepare
 from .rows import ExampleRows, Rows, held_out_from, rows_of
-from .sources import training_sources, validation_source
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
 
@@ -21,7 +21,7 @@ class Data:
     tokenizer: Tokenizer
     training: Mixture
     validation: Mixture
-    labels: list[str]  # of the training sources, then of the validation source if there is one
+    by_source: dict[str, list[Rows]]  # the same rows, by the setting that names their corpus
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -31,12 +31,7 @@ class Data:
 
     def describe(self) -> list[tuple[str, Corpus, str]]:
         """Each source's label, corpus and counts."""
-        parts = [*self.training.sources, *self.validation.sources]
-        corpora = [rows.corpus for rows in parts]
-        return [
-            (label, corpus, describe([rows for rows in parts if rows.corpus is corpus]))
-            for label, corpus in zip(self.labels, corpora, strict=False)
-        ]
+        return [(label, parts[0].corpus, _counts(parts)) for label, parts in self.by_source.items()]
 
 
 def make_tokenizer(config: DataConfig, inherited: Tokenizer | None = None) -> Tokenizer:
@@ -61,35 +56,38 @@ def _named_tokenizer(config: DataConfig) -> Tokenizer:
 def load_data(config: DataConfig, tokenizer: Tokenizer) -> Data:
     """Prepares whatever the cache lacks."""
     cache, sources = Cache(config.cache_dir), training_sources(config)
-    given = load_validation(config, tokenizer)  # first: it is small, and a mistake in it should not wait for the rest
-    training, held_out = [], []
+    given = _validation_rows(config, tokenizer)  # first: it is small, and a mistake in it should not wait for the rest
+    parts: dict[str, list[Rows]] = {}
     for label, source in sources.items():
         corpus = prepare(label, source, tokenizer, cache)
         with blaming(label):
             split = None if given else held_out_from(corpus)
-        training.append(rows_of(corpus, config.seq_len, cache, stop=split))
-        held_out += [rows_of(corpus, config.seq_len, cache, start=split)] if split else []
-    mixture = Mixture(training, config.mask_documents, [source.weight for source in config.mix] or [1])
-    validation = given or Mixture(held_out, config.mask_documents)
-    return Data(tokenizer, mixture, validation, [*sources, *validation_source(config)])
+        parts[label] = [rows_of(corpus, config.seq_len, cache, stop=split)]
+        parts[label] += [rows_of(corpus, config.seq_len, cache, start=split)] if split else []
+    weights = [source.weight for source in config.mix] or [1]
+    training = Mixture([rows[0] for rows in parts.values()], config.mask_documents, weights)
+    validation = Mixture([rows[-1] for rows in (given or parts).values()], config.mask_documents)
+    return Data(tokenizer, training, validation, parts | given)
 
 
-def load_validation(config: DataConfig, tokenizer: Tokenizer) -> Mixture | None:
-    """None if a part of the training data is to be held out."""
-    cache = Cache(config.cache_dir)
-    for label, source in validation_source(config).items():
-        return Mixture(
-            [rows_of(prepare(label, source, tokenizer, cache), config.seq_len, cache)], config.mask_documents
-        )
-    return None
+def load_validation(config: DataConfig, tokenizer: Tokenizer) -> Mixture:
+    """The training data is needed only if a part of it is held out."""
+    if given := _validation_rows(config, tokenizer):
+        return Mixture(next(iter(given.values())), config.mask_documents)
+    return load_data(config, tokenizer).validation
 
 
-def describe(parts: list[Rows]) -> str:
+def _validation_rows(config: DataConfig, tokenizer: Tokenizer) -> dict[str, list[Rows]]:
+    cache, found = Cache(config.cache_dir), validation_source(config)
+    return {found[0]: [rows_of(prepare(*found, tokenizer, cache), config.seq_len, cache)]} if found else {}
+
+
+def _counts(parts: list[Rows]) -> str:
     """The counts of one corpus, given all the rows that it makes."""
     summary, seq_len = parts[0].corpus.summary, parts[0].seq_len
     counts = f"{summary.documents:,} documents, {summary.tokens:,} tokens, {summary.targets:,} target tokens"
     if summary.skipped:
-        counts += f"; {summary.skipped:,} empty rows or files skipped"
+        counts += f"; {summary.skipped:,} empty ones skipped"
     if packings := [rows.packing for rows in parts if isinstance(rows, ExampleRows)]:
         filled = sum(packing.filled for packing in packings) / (seq_len * sum(map(len, parts)))
         cut = sum(packing.cut for packing in packings)

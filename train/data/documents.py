@@ -1,5 +1,6 @@
 """What a row means: a text, a prompt with its response, or a conversation."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from functools import partial
@@ -92,10 +93,15 @@ def _conversation(field: str, row: dict[str, Any]) -> Conversation | None:
 
 def _chat(given: list[Any], row: dict[str, Any], first: int) -> Conversation | None:
     messages = list(map(_message, given))
-    replies = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
+    answers = ((index, message) for index, message in enumerate(messages) if message["role"] == "assistant")
+    replies = [index for index, message in answers if index >= first and message.get("weight") != 0]
     if not any(messages[index]["content"].strip() or messages[index].get("tool_calls") for index in replies):
         return None
-    return Conversation(messages, replies, _plain(row.get("tools")) or None)
+    tools = row.get("tools")
+    try:
+        return Conversation(messages, replies, _plain(json.loads(tools) if tools and type(tools) is str else tools))
+    except ValueError as error:
+        raise UserError(f"'tools' is {tools!r:.60}, which is not JSON.") from error
 
 
 def _message(message: Any) -> dict[str, Any]:
@@ -107,13 +113,15 @@ def _message(message: Any) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_string(part.get("text"), "text") for part in content)
-    return _plain(message) | {"content": _string(content, "content")}
+    return {key: _plain(value) for key, value in message.items() if value is not None} | {
+        "content": _string(content, "content")
+    }
 
 
 def _plain(value: Any) -> Any:
-    """As JSON Lines would give it. In a Parquet file every message has each field that any has."""
+    """With its texts checked, and its numbers as JSON Lines would give them."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_plain, value))
     return float(value) if isinstance(value, Decimal) else _string(value, "messages") if type(value) is str else value
@@ -123,7 +131,8 @@ def _get(row: dict[str, Any], field: str) -> Any:
     if field not in row:
         raise UserError(
             f"there is no field {field!r}. The fields are: {_names(row)}. Name the one to read with data.text_field, "
-            "data.messages_field, or data.prompt_field and data.response_field."
+            "data.messages_field, or data.prompt_field and data.response_field. If a CSV's names run together, "
+            "set data.delimiter."
         )
     return row[field]
 
@@ -142,5 +151,5 @@ def _string(value: Any, field: str) -> str:
     if value is None or value != value:  # pandas writes a missing value as NaN
         return ""
     if type(value) in (int, float, Decimal):
-        return str(value)
+        return str(_plain(value))
     raise UserError(f"{field!r} is {value!r:.60}, which is not text.")

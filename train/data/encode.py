@@ -114,19 +114,13 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     for item in items:
         batch.append(item)
         kinds.add(type(item))
-        characters += 32 + (len(item) if type(item) is str else _characters(item))
+        characters += 32 + (len(item) if type(item) is str else len(repr(item)))
         if characters >= BATCH_CHARACTERS:
             _require_one_kind(kinds)
             yield batch
             batch, characters = [], 0
     _require_one_kind(kinds)
     yield batch
-
-
-def _characters(item: Item) -> int:
-    if isinstance(item, Conversation):
-        return sum(len(message["content"]) for message in item.messages)
-    return sum(len(part) for part in item or () if isinstance(part, str))
 
 
 def _require_one_kind(kinds: set[type]) -> None:

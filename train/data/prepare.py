@@ -20,17 +20,27 @@ SECONDS_BETWEEN_LINES = 30
 def prepare(label: str, source: Opened, tokenizer: Tokenizer, cache: Cache) -> Corpus:
     with blaming(label):
         if isinstance(source, Path):
-            corpus = Corpus(source)
-            if corpus.summary.tokenizer != tokenizer.fingerprint:
-                raise UserError("it was prepared with another tokenizer. Prepare it again with this run's.")
-            return corpus
+            return _prepared(source, tokenizer)
 
         def write(folder: Path) -> None:
             print(f"Tokenising {label}", flush=True)
-            write_corpus(folder, _showing_progress(encode(source.documents(), tokenizer), source), tokenizer)
+            write_corpus(folder, _showing_progress(encode(source.documents(cache), tokenizer), source), tokenizer)
 
-        tokenising = tokenizer.rules(), tokenizer.chat_template, tokenizer.parse_special_tokens
-        return Corpus(cache.entry(digest(FORMAT, source.identity(cache), tokenising), write))
+        key = FORMAT, source.identity(cache), tokenizer.rules(), tokenizer.parse_special_tokens
+        corpus = Corpus(cache.entry(cache.recall(key) or digest(key, tokenizer.chat_template), write))
+        if not corpus.summary.has_replies:
+            cache.remember(key, corpus.folder.name)  # it serves with any chat template
+        return corpus
+
+
+def _prepared(folder: Path, tokenizer: Tokenizer) -> Corpus:
+    corpus = Corpus(folder)
+    if corpus.summary.tokenizer != tokenizer.fingerprint:
+        raise UserError("it was prepared with another tokenizer. Prepare it again with this run's.")
+    if corpus.summary.has_replies and corpus.summary.chat_template != tokenizer.chat_template:
+        own = folder / "tokenizer/chat_template.jinja" if corpus.summary.chat_template else "none"
+        raise UserError(f"it was prepared with another chat template. To use that, set data.chat_template={own}")
+    return corpus
 
 
 def _showing_progress(stream: Iterable[Encoded], source: Source) -> Iterator[Encoded]:

@@ -24,6 +24,7 @@ from .documents import fields_of
 
 MAX_ROW_CHARACTERS = 2**27
 BLOCK = 2**16  # characters
+PROSE = (".txt", ".md")
 NOT_READ = (".zip", ".tar", ".tgz", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")
 
 Rows = Iterator[tuple[int, Any]]  # each with its line, or its number where the format has no lines
@@ -51,6 +52,10 @@ class DataFile:
     @property
     def is_table(self) -> bool:
         return self.format in TABLES
+
+    @property
+    def has_known_name(self) -> bool:
+        return self.format in (*TABLES, *PROSE, *NOT_READ)
 
     def place(self, number: int) -> str:
         return f"{self.path}, {'row' if self.format in ('.parquet', '.arrow') else 'line'} {number}"
@@ -158,7 +163,8 @@ def _json(file: DataFile, _: SourceConfig) -> Rows:
 
 def _delimited(delimiter: str, file: DataFile, source: SourceConfig) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(file.lines(), delimiter=source.delimiter or delimiter, strict=True)
+    delimiter, quoting = source.delimiter or delimiter, csv.QUOTE_NONE if source.quoting is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(file.lines(), delimiter=delimiter, quoting=quoting, strict=True)
     header, line = None, 1
     try:
         for cells in reader:
@@ -167,11 +173,17 @@ def _delimited(delimiter: str, file: DataFile, source: SourceConfig) -> Rows:
                 if repeated := [name for name in fields_of(source) if header.count(name) > 1]:
                     raise UserError(f"{file.place(line)} names two columns {repeated[0]!r}. Rename one.")
             elif header and len(cells) == len(header):
+                lines = reader.line_num + 1 - line
+                if source.quoting is None and delimiter == "\t" and _could_be_rows(cells, lines):
+                    raise UserError(
+                        f"{file.place(line)}: a quote opens a cell of {lines} lines, and each looks like a row. "
+                        "Set data.quoting=false if quotes are part of the text, or true if this is one cell."
+                    )
                 yield line, dict(zip(header, cells, strict=True))
             elif header and any(map(str.strip, cells)):
                 raise UserError(
                     f"{file.place(line)} has {len(cells)} cells, but the header has {len(header)}: {header!r:.300}. "
-                    f"Quote cells that hold {reader.dialect.delimiter!r}, or set data.delimiter if that is not the one."
+                    f"Quote cells that hold {delimiter!r}, or set data.delimiter if that is not the one."
                 )
             elif header:
                 yield line, None
@@ -179,8 +191,13 @@ def _delimited(delimiter: str, file: DataFile, source: SourceConfig) -> Rows:
     except csv.Error as error:
         raise UserError(
             f'{file.place(line)} has a stray or unclosed quote ({error}). Inside a quoted cell, write " as "". '
-            f"If {reader.dialect.delimiter!r} is not what separates the cells, set data.delimiter."
+            "If quotes are part of the text, set data.quoting=false. "
+            f"If {delimiter!r} is not what separates the cells, set data.delimiter."
         ) from error
+
+
+def _could_be_rows(cells: list[str], lines: int) -> bool:
+    return lines > 1 and len(cells) > 1 and "\t".join(cells).count("\t") == lines * (len(cells) - 1)
 
 
 def _columns(file: DataFile, source: SourceConfig) -> Rows:
@@ -201,9 +218,18 @@ def _columns(file: DataFile, source: SourceConfig) -> Rows:
                 names = batches.schema.names
             used, blank = [name for name in names if name in fields_of(source)], dict.fromkeys(names)
             slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-            yield from enumerate((blank | row for each in slices for row in each.select(used).to_pylist()), 1)
+            yield from enumerate(
+                (blank | _without_nulls(row) for each in slices for row in each.select(used).to_pylist()), 1
+            )
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{file.path} cannot be read: {first_line(error)}") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a column of objects, each has every field that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 TABLES: dict[str, Callable[[DataFile, SourceConfig], Rows]] = {

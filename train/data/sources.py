@@ -1,24 +1,24 @@
-"""Where documents come from: files, the hub, a prepared folder, or Python's own documentation."""
+"""Where documents come from: files, the hub, or Python's own documentation."""
 
-import glob
 import re
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import unquote
 
-from ...conf.schema import DataConfig, SourceConfig
-from ...model.errors import UserError, blaming, first_line
-from ..folder import holds_run
+from ...conf.schema import SourceConfig
+from ...model.errors import UserError, first_line, listing
 from .cache import Cache, digest, stamps
-from .corpus import is_prepared
 from .documents import Document, LongText, documents_in
-from .readers import NOT_READ, DataFile
+from .readers import NOT_READ, PROSE, DataFile
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 # What lies beside the tables of a data set, and is no part of it.
-ABOUT_A_DATA_SET = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|(state|dataset_infos?|dataset_dict)\.json|_success")
+ABOUT_A_DATA_SET = re.compile(
+    r"(readme|licen[cs]e)([-_]\w+)?(\.md|\.txt)?|(state|dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow|_success"
+)
 
 
 class Source(Protocol):
@@ -26,11 +26,14 @@ class Source(Protocol):
         """Changes whenever the documents may have."""
         ...
 
-    def documents(self) -> Iterator[Document | None]:
+    def documents(self, cache: Cache) -> Iterator[Document | None]:
         """None for each empty one."""
         ...
 
     def share_read(self) -> float | None: ...
+
+
+Opened = Source | Path  # a path is a prepared folder
 
 
 class Files:
@@ -39,20 +42,24 @@ class Files:
         self.settings = settings
         self._progress = 0, 1, None  # bytes in the files that are done, bytes in all, and the file being read
 
+    @property
+    def has_tables(self) -> bool:
+        return any(DataFile(path).is_table for path in self.paths)
+
+    def real_paths(self) -> set[Path]:
+        return {path.resolve() for path in self.paths}
+
     def identity(self, cache: Cache) -> Any:
         formats = digest(*(DataFile(path).format for path in self.paths))
         return [cache.content_of(self.paths), formats, _reading(self.settings)]
 
-    def documents(self) -> Iterator[Document | None]:
+    def documents(self, cache: Cache) -> Iterator[Document | None]:
         before, done = stamps(self.paths), 0
         total = max(sum(size for _, size, *_ in before), 1)
         for path, (_, size, *_) in zip(self.paths, before, strict=True):
             file = DataFile(path)
             self._progress = done, total, file
-            if file.is_table or self.settings.per_line:
-                yield from documents_in(file.rows(self.settings), self.settings, file.place)
-            else:
-                yield LongText(file.blocks())
+            yield from _documents_of(file, self.settings)
             done += size
         for old, new in zip(before, stamps(self.paths), strict=True):
             if old != new:
@@ -63,58 +70,48 @@ class Files:
         return (done + (file.bytes_read if file else 0)) / total
 
 
-class DataSet:
-    """One that `datasets` knows by its config and split: on the hub, or a copy of such a repository."""
+class HubFiles:
+    """Those of one split of a data set on the hub. Each is downloaded when its turn comes."""
 
-    def __init__(self, settings: SourceConfig, files: list[Path]) -> None:
-        assert settings.path
-        self.settings, self.files = settings, files
-        self.name, _, self.revision = (
-            (str(Path(settings.path).expanduser()), "", "") if files else settings.path.partition("@")
-        )
+    def __init__(self, settings: SourceConfig) -> None:
+        self.settings = settings
+        self.name, _, self.revision = (settings.path or "").partition("@")
+        self._share = 0.0
 
     def identity(self, cache: Cache) -> Any:
-        self.revision = "" if self.files else self._commit(cache)
-        return [self.revision or cache.content_of(self.files), _reading(self.settings)]
-
-    def _commit(self, cache: Cache) -> str:
-        """When the hub cannot be reached, the one that it named last time."""
+        """By its commit. When the hub cannot be reached, that is the one that it named last."""
         from huggingface_hub import dataset_info
 
         try:
             commit = dataset_info(self.name, revision=self.revision or None, timeout=20).sha
         except Exception as error:  # from the hub, its client or the network
-            if known := cache.recall(self.settings.path):
-                return known
-            raise UserError(f"it matches no file, and the hub gives no such data set: {first_line(error)}") from error
-        return cache.remember(self.settings.path, str(commit))
+            if not (commit := cache.recall(self.settings.path)):
+                raise UserError(f"it matches no file, and the hub gives no such set: {first_line(error)}") from error
+        return [cache.remember(self.settings.path, str(commit)), _reading(self.settings)]
 
-    def documents(self) -> Iterator[Document | None]:
-        return documents_in(enumerate(self._rows(), 1), self.settings, lambda number: f"row {number}")
+    def documents(self, cache: Cache) -> Iterator[Document | None]:
+        from huggingface_hub import hf_hub_download
 
-    def _rows(self) -> Iterator[Any]:
-        import datasets
-        import datasets.config
-
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that tells a server what is being loaded
-        options: dict[str, Any] = {"split": self.settings.split, "revision": self.revision or None, "streaming": True}
-        try:
-            rows: Any = datasets.load_dataset(self.name, self.settings.config, **options)
-            yield from rows.decode(False)  # images and sound stay as they are
-        except Exception as error:  # from `datasets`, any of its readers or the network
-            raise UserError(f"`datasets` cannot read it: {' '.join(str(error).split()):.600}") from error
+        commit = cache.recall(self.settings.path)
+        urls = files_of_split(self.name, self.settings, commit)
+        names = data_files([Path(unquote(url).partition(f"@{commit}/")[2]) for url in urls])
+        for done, name in enumerate(names):
+            self._share = done / len(names)
+            with _explaining(f"{name} cannot be downloaded"):
+                file = hf_hub_download(self.name, str(name), repo_type="dataset", revision=commit)
+            yield from _documents_of(DataFile(Path(file)), self.settings)
 
     def share_read(self) -> float | None:
-        return None
+        return self._share
 
 
 class PythonDocs:
     """Real text that needs no download: this Python's help topics and the top level of its standard library."""
 
     def identity(self, cache: Cache) -> Any:
-        return digest(*self.documents())
+        return digest(*self.documents(cache))
 
-    def documents(self) -> Iterator[str]:
+    def documents(self, cache: Cache) -> Iterator[str]:
         from pydoc_data.topics import topics
 
         yield from topics.values()
@@ -125,97 +122,47 @@ class PythonDocs:
         return None
 
 
-Opened = Source | Path  # a path is a prepared folder
+def files_of_split(data_set: str, settings: SourceConfig, revision: str | None = None) -> list[str]:
+    """`datasets` knows which they are, from the data set's card or the files' names."""
+    import datasets
+    import datasets.config
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that tells a further server what is being loaded
+    with _explaining("`datasets` cannot open it"):
+        splits = datasets.load_dataset_builder(data_set, settings.config, revision=revision).config.data_files or {}
+    if settings.split not in splits:
+        raise UserError(f"it has no split {settings.split}. Choose from: {listing(splits)}.")
+    return list(splits[settings.split])
 
 
-def training_sources(config: DataConfig) -> dict[str, Opened]:
-    """By the setting that names each. This finds and checks the files, and reads none."""
-    held_out = validation_source(config)
-    if config.path is None and not config.mix:
-        return {"the default text": PythonDocs()}
-    named = {f"data.mix[{index}].path={each.path}": each for index, each in enumerate(config.mix)}
-    excluded = {path.resolve() for source in held_out.values() if isinstance(source, Files) for path in source.paths}
-    sources = {}
-    for label, settings in (named or {f"data.path={config.path}": config}).items():
-        source = sources[label] = _open(label, settings, "train", config)
-        if isinstance(source, Files):
-            # As with data.path=books data.val_path=books/val.txt. To give the very same files twice is a choice.
-            source.paths = [path for path in source.paths if path.resolve() not in excluded] or source.paths
-            if (settings.prompt_field or settings.messages_field) and not _has_tables(source.paths):
-                raise UserError(f"{label} is plain text, which has no fields. Name a table's file .jsonl, .csv, ...")
-    return sources
-
-
-def validation_source(config: DataConfig) -> dict[str, Opened]:
-    """Empty if a part of the training data is to be held out."""
-    if config.val_path is None and config.val_split is None:
-        return {}
-    path = config.path if config.val_path is None else config.val_path
-    label = f"data.val_split={config.val_split}" if config.val_path is None else f"data.val_path={path}"
-    same_data_set = path == config.path or not _matches(path or "")
-    settings = replace(
-        config, mix=[], path=path or "", split=config.val_split, config=config.config if same_data_set else None
-    )
-    source = _open(label, settings, "validation", config)
-    if isinstance(source, Files) and not _has_tables(source.paths):
-        source.settings = SourceConfig(per_line=config.per_line)  # as when one fine-tunes on pairs, and watches text
-    return {label: source}
-
-
-def _open(label: str, settings: SourceConfig, default_split: str, config: DataConfig) -> Opened:
-    path = settings.path or ""
-    given, matches = Path(path).expanduser(), _matches(path)
-    if matches == [given] and is_prepared(given):
-        return given
-    with blaming(label):
-        cache = Path(config.cache_dir).expanduser().resolve()
-        files = sorted({file for match in matches for file in _files_in(match, cache)})
-    by_split = replace(settings, split=settings.split or default_split)
-    if not matches and HUB_ID.fullmatch(path) and not given.parent.exists() and not _names_a_file(given):
-        return DataSet(by_split, [])
-    if not files:
-        nearby = sorted(entry.name for entry in given.parent.glob("[!.]*"))[:10]
-        hint = f" {given.parent.resolve()} holds: {', '.join(nearby)}." if nearby else ""
-        raise UserError(f"{label} matches no file. Give a file, a folder, a glob or a hub id (owner/name).{hint}")
-    if settings.config or settings.split:
-        if not given.is_dir():
-            raise UserError(f"{label} has no configs or splits. Only a data set on the hub, or its folder, has those.")
-        return DataSet(by_split, files)
-    if len(files) > 1 and _has_tables(files):
-        files = [file for file in files if not ABOUT_A_DATA_SET.fullmatch(file.name.lower())] or files
+def data_files(paths: list[Path]) -> list[Path]:
+    """Without a data set's notes. Refuses whatever else would be trained on by mistake."""
+    files = list(map(DataFile, paths))
+    tables = len(files) > 1 and any(file.is_table for file in files)
+    if tables:
+        files = [file for file in files if not ABOUT_A_DATA_SET.fullmatch(file.path.name.lower())]
     for file in files:
-        if DataFile(file).format in NOT_READ:
-            raise UserError(f"{label}: {file} is not read. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
-    return Files(files, settings)
+        if file.format in NOT_READ:
+            raise UserError(f"{file.path} is not read. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
+        if tables and not file.is_table and file.format not in PROSE:
+            raise UserError(f"it holds tables, and also {file.path}. Say which files you mean with a glob.")
+    return [file.path for file in files]
 
 
-def _matches(path: str) -> list[Path]:
-    given = Path(path).expanduser()
-    return [] if not path else [given] if given.exists() else list(map(Path, glob.glob(str(given), recursive=True)))
-
-
-def _files_in(match: Path, cache: Path) -> Iterator[Path]:
-    """Without hidden files, or the folders that shardline writes."""
-    if match.is_file():
-        yield match
-    elif not match.is_dir():
-        raise UserError(f"{match} is a pipe, a device or a broken link. Give regular files, which can be read again.")
-    elif match.resolve() != cache and not holds_run(match) and not is_prepared(match):
-        try:
-            entries = [entry for entry in match.iterdir() if not entry.name.startswith(".")]
-        except OSError as error:
-            raise UserError(f"{match} cannot be read: {error.strerror}.") from error
-        for entry in entries:
-            yield from _files_in(entry, cache)
-
-
-def _names_a_file(path: Path) -> bool:
-    return DataFile(path).is_table or DataFile(path).format in (".txt", ".md", *NOT_READ)
-
-
-def _has_tables(paths: list[Path]) -> bool:
-    return any(DataFile(path).is_table for path in paths)
+def _documents_of(file: DataFile, settings: SourceConfig) -> Iterator[Document | None]:
+    if file.is_table or settings.per_line:
+        yield from documents_in(file.rows(settings), settings, file.place)
+    else:
+        yield LongText(file.blocks())
 
 
 def _reading(settings: SourceConfig) -> dict[str, Any]:
     return {each.name: getattr(settings, each.name) for each in fields(SourceConfig) if each.name != "path"}
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from `datasets`, the hub's client or the network
+        raise UserError(f"{failure}: {' '.join(str(error).split()):.600}") from error

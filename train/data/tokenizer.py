@@ -133,7 +133,8 @@ class HuggingFaceTokenizer(Tokenizer):
         # The post-processor only adds `start`, and transformers spells it anew with each save.
         post_processor, self._backend.post_processor = self._backend.post_processor, None
         pipeline, self._backend.post_processor = self._backend.to_str(), post_processor
-        return xxhash.xxh3_128_hexdigest(f"{self.start} {self.eos} {pipeline}".encode())
+        names = sorted(self._loaded.special_tokens_map.items())  # which templates print
+        return xxhash.xxh3_128_hexdigest(f"{self.start} {self.eos} {names} {pipeline}".encode())
 
     @cached_property
     def huggingface(self) -> Any:

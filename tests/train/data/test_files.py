@@ -7,9 +7,7 @@ import io
 import json
 import lzma
 import os
-from types import SimpleNamespace
 
-import datasets
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -112,7 +110,7 @@ def test_a_text_file_is_one_document_unless_each_line_is():
 def test_empty_rows_are_skipped_and_counted(name, content):
     data = data_of({name: content})
     assert texts_in(data.training.sources[0].corpus) == ["a", "7"]
-    assert data.describe()[0][2] == "2 documents, 4 tokens, 2 target tokens; 4 empty rows or files skipped"
+    assert data.describe()[0][2] == "2 documents, 4 tokens, 2 target tokens; 4 empty ones skipped"
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def test_empty_rows_are_skipped_and_counted(name, content):
         ("a.json", b'{"data": [{"text": "a"}]}', r"The fields are: 'data'"),
         ("a.csv", b'text,id\n"a\nb",1\nc,d,2', r"a\.csv, line 4 has 3 cells, but the header has 2"),
         ("a.csv", b'text\na\n"b\nc', r"a\.csv, line 3 has a stray or unclosed quote"),
-        ("a.csv", b"text;id\na;1", r"The fields are: 'text;id'"),
+        ("a.csv", b"text;id\na;1", r"The fields are: 'text;id'.*data\.delimiter"),
         ("a.csv", b"text,text\na,b", r"two columns 'text'"),
         ("a.parquet", b"not parquet", r"a\.parquet cannot be read"),
         (
@@ -141,7 +139,7 @@ def test_empty_rows_are_skipped_and_counted(name, content):
             r"row 1: .* are: 'other'",
         ),
         ("a.zip", b"PK", "Unpack it"),
-        ("a.txt", b"", "holds no text"),
+        ("a.txt", b"", "nothing to learn"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -168,55 +166,14 @@ def test_a_pipe_is_refused_at_once():
         corpus_of(path="pipe")
 
 
-def test_a_folder_that_datasets_saved():
-    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk("data")
-    assert texts_in(corpus_of({"README.md": b"About this data set"})) == TEXTS
+def test_a_tsv_whose_quotes_are_text():
+    files = {"a.tsv": b'id\ttext\n1\t"Hi\n2\tplain\n3\tend"'}
+    with pytest.raises(UserError, match=r"a\.tsv, line 2: .*data\.quoting=false"):
+        corpus_of(files)
+    assert texts_in(corpus_of(quoting=False)) == ['"Hi', "plain", 'end"']
+    assert len(texts_in(corpus_of(quoting=True))) == 1
 
 
-def test_a_validation_file_inside_the_training_folder_is_left_out():
-    data = data_of({"a.txt": b"a", "b.txt": b"b"}, val_path="data/b.txt")
-    assert [texts_in(rows.sources[0].corpus) for rows in (data.training, data.validation)] == [["a"], ["b"]]
-
-
-@pytest.fixture
-def repository(workspace, monkeypatch):
-    """Of a data set, laid out as on the hub."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", workspace / ".datasets")
-    card = "---\nconfigs:\n" + "".join(
-        f"- config_name: {name}\n  data_files:\n"
-        + "".join(f"  - split: {split}\n    path: {name}-{split}.jsonl\n" for split in ("train", "test"))
-        for name in ("en", "de")
-    )
-    names = [f"{name}-{split}" for name in ("en", "de") for split in ("train", "test")]
-    write({f"{name}.jsonl": jsonl({"text": name}) for name in names} | {"README.md": f"{card}---\n".encode()}, "clone")
-    return workspace / "clone"
-
-
-def test_a_data_set_has_configs_and_splits(repository):
-    data = data_of(path="clone", config="de", val_path=None, val_split="test")
-    assert [texts_in(rows.sources[0].corpus) for rows in (data.training, data.validation)] == [
-        ["de-train"],
-        ["de-test"],
-    ]
-    with pytest.raises(UserError, match=r"fr.*\['en', 'de'\]"):
-        data_of(path="clone", config="fr", val_split="test")
-
-
-def test_a_hub_id_is_read_at_its_commit_and_works_offline_afterwards(repository, monkeypatch):
-    loads, commits, load_dataset = [], ["one"], datasets.load_dataset
-
-    def load_from_the_hub(name, config, revision, **options):
-        loads.append((name, revision))
-        return load_dataset(str(repository), config, **options)
-
-    def texts():
-        return texts_in(corpus_of(path="owner/name", config="en", val_path="text.txt"))
-
-    monkeypatch.setattr(datasets, "load_dataset", load_from_the_hub)
-    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha=commits.pop()))
-    assert texts() == texts() == ["en-train"]  # the second time, asking the hub fails
-    commits.append("two")
-    texts()
-    assert loads == [("owner/name", "one"), ("owner/name", "two")]
-    with pytest.raises(UserError, match="matches no file, and the hub gives no such data set"):
-        corpus_of(path="owner/other")
+def test_a_field_of_plain_text_is_refused():
+    with pytest.raises(UserError, match="is plain text, which has no fields"):
+        corpus_of({"a.jsonlines": jsonl({"body": "a"})}, text_field="body")

@@ -144,7 +144,7 @@ def test_sources_mix_by_weight_each_in_epochs_of_its_own(workspace, weights):
         mix = [
             MixedSource(f"data/{name}", weight=each) for name, each in zip(("a.txt", "a.jsonl"), weights, strict=True)
         ]
-        return data_of(path=None, mix=mix, val_path="data/a.txt", seq_len=4).training
+        return data_of(path=None, mix=mix, val_path="text.txt", seq_len=4).training
 
     mixed((1, 1))
     prepared, rows = sorted(workspace.glob("cache/*")), mixed(weights)

@@ -16,7 +16,7 @@ from shardline.model.errors import UserError
 from shardline.train.data import cache, encode, passages, readers, sources
 
 from ...commands import SMALL, column, printed_by, train_here
-from ...families import small_bpe, their_tokenizer
+from ...families import CHATML, small_bpe, their_tokenizer
 from .helpers import EOS, corpus_of, jsonl, texts_in, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -89,6 +89,25 @@ def test_the_cache_follows_the_text_the_tokenizer_the_template_and_the_settings(
     assert len({corpus_of(path="pairs", **each).summary.fingerprint for each in variants}) == 4
 
 
+def test_and_the_names_that_a_template_prints():
+    write({"a.jsonl": jsonl({"prompt": "a", "completion": "b"})})
+    for number, token in ((3, "<s>"), (1, "<|im_start|>")):
+        small_bpe(bos_token=token, chat_template="{{ bos_token }}" + CHATML).save_pretrained("tokenizer")
+        assert corpus_of(tokenizer="tokenizer").tokens[0] == number
+
+
+def test_but_text_needs_no_new_tokens_for_a_new_template():
+    assert corpus_of({"a.txt": b"a"}).folder == corpus_of(chat_template="plain").folder
+
+
+def test_prepared_replies_keep_their_template():
+    folder = str(corpus_of({"a.jsonl": jsonl({"prompt": "a", "completion": "b"})}, chat_template="plain").folder)
+    with pytest.raises(UserError, match="prepared with another chat template") as refusal:
+        corpus_of(path=folder, tokenizer="bytes")
+    advised = str(refusal.value).rpartition("=")[2]
+    assert corpus_of(path=folder, tokenizer="bytes", chat_template=advised).summary == corpus_of(path=folder).summary
+
+
 def test_a_restart_reads_no_file_and_a_copy_is_not_tokenised_again(monkeypatch):
     first = corpus_of({"a.txt": b"text"}).folder
     monkeypatch.setattr(readers.DataFile, "open", None)
@@ -109,7 +128,7 @@ def test_jobs_share_an_empty_cache_and_one_of_them_tokenises():
     command = [sys.executable, "-m", "shardline.launch", "prepare", "data.cache_dir=cache"]
     jobs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     outputs = [job.communicate()[0] for job in jobs]
-    texts = list(sources.PythonDocs().documents())
+    texts = list(sources.PythonDocs().documents(None))
     tokens = sum(len(text.encode()) + 1 for text in texts)
     for output in outputs:
         assert f"{len(texts):,} documents, {tokens:,} tokens, {tokens - len(texts):,} target tokens" in output

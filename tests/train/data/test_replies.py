@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from tokenizers import processors
+from tokenizers import AddedToken, processors
 
 from shardline.model.errors import UserError
 
@@ -31,6 +31,11 @@ THINKING = (
     "{{ parts[0].replace('<think>', '') if parts[1:] else '' }}</think>{% endif %}{{ parts[-1] }}"
     "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|im_end|>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+# In the manner of gpt-oss: the last turn has an end token of its own.
+TWO_ENDS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}:\n{{ m.content }}"
+    "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>' }}{% endfor %}"
 )
 NO_END = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ '\n' }}{% endfor %}"
 
@@ -64,6 +69,7 @@ def replies_in(corpus):
         (BRACKETS, ["a", "b", "c", "d"], ["b <|endoftext|>", "d <|endoftext|>"]),
         (THINKING, ["a", "<think>x</think>b", "c", "d"], ["b<|im_end|>", "d<|im_end|>"]),
         (THINKING, ["a", "b", "c", "<think>y</think>d"], ["b<|im_end|>", "<think>y</think>d<|im_end|>"]),
+        (TWO_ENDS, ["a", "b", "c", "d"], ["b<|im_end|>", "d<|endoftext|>"]),
         ("plain", ["a", "b", "c", "d"], ["b<|endoftext|>", "d<|endoftext|>"]),
     ],
 )
@@ -91,6 +97,23 @@ def test_a_tool_call_is_a_reply_and_its_result_is_not(bpe):
     write({})
     parquet.write_table(pa.Table.from_pylist([{"messages": messages}]), "data/a.parquet")
     assert replies_in(corpus_of(tokenizer=bpe, chat_template=THINKING)) == ['[{"name": "f"}]<|im_end|>', "b<|im_end|>"]
+
+
+def test_nulls_in_a_tool_call_stay_and_a_reply_of_weight_0_is_not_learnt(bpe):
+    messages = chat("a", "wrong", "c", "")
+    messages[1]["weight"], messages[3]["tool_calls"] = 0, [{"y": None}]
+    files = {"a.jsonl": jsonl({"messages": messages, "tools": '[{"name": "f"}]'})}
+    assert replies_in(corpus_of(files, tokenizer=bpe, chat_template=THINKING)) == ['[{"y": null}]<|im_end|>']
+    with pytest.raises(UserError, match="line 1: the chat template does not show its tool_calls"):
+        corpus_of(chat_template="plain")
+
+
+def test_a_header_that_swallows_whitespace_is_no_target():
+    tokenizer = small_bpe()
+    tokenizer.add_special_tokens({"additional_special_tokens": [AddedToken("<|assistant|>", rstrip=True)]})
+    tokenizer.save_pretrained("phi")
+    files = {"a.jsonl": jsonl({"messages": chat("a", "\nb")})}
+    assert replies_in(corpus_of(files, tokenizer="phi", chat_template="plain")) == ["b<|endoftext|>"]
 
 
 def test_a_message_cannot_end_its_own_turn(bpe):
@@ -136,7 +159,7 @@ def test_a_template_comes_from_a_file_or_another_model(saved_model):
         ([{"messages": chat("a", "b")}], "{% for %}", "data.chat_template: the chat template fails"),
         ([{"messages": [{"from": "gpt", "value": "b"}]}], "plain", "line 1: .* has the fields 'from', 'value'"),
         ([{"messages": [{"role": "gpt", "content": "b"}]}], "plain", "line 1: .* role 'gpt'"),
-        ([{"messages": chat("a")}], "plain", "holds no text: 1 empty"),
+        ([{"messages": chat("a")}], "plain", "nothing to learn"),
         (
             [{"messages": chat("a", "b")}, {"messages": chat(*"abcd")}],
             "{{ raise_exception('too long') if messages[2:] else '' }}" + CHATML,
