@@ -83,7 +83,9 @@ def _torchrun(module: str, config: Config, ranks: int) -> dict[int, int]:
                 torchrun.parse_args([*options, "--signals-to-handle=", "-m", module, "-cd", folder, "-cn", "job"])
             )
         except ChildFailedError as error:
-            return {rank: failure.exitcode for rank, failure in error.failures.items()}
+            # A rank that died much later was killed by torchrun, because it hung.
+            first = min(failure.timestamp for failure in error.failures.values())
+            return {rank: each.exitcode for rank, each in error.failures.items() if each.timestamp < first + 20}
         finally:
             os.environ.clear()
             os.environ.update(environment)

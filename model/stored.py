@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import UserError
@@ -23,9 +23,14 @@ class Part:
     def read(self, box: tuple[slice, ...]) -> Tensor:
         box = (slice(box[0].start + self.piece.row, box[0].stop + self.piece.row), *box[1:])
         # The file is mapped, so only the pages of `box` are read. Opening it each time lets them go again.
-        with safe_open(self.file, "pt") as file:
-            stored = file.get_slice(self.key)
-            return stored[box[::-1]].T if self.transposed else stored[box]
+        try:
+            with safe_open(self.file, "pt") as file:
+                stored = file.get_slice(self.key)
+                return stored[box[::-1]].T if self.transposed else stored[box]
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"{self.file} cannot be read ({error}). If a live run has removed it, try again."
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..conf.schema import OptimConfig
+from ..model.batch import NO_TARGET
 from ..model.parameters import Piece, place
 from ..parallel.parallelize import ParallelModel
 from ..parallel.shards import squared_gradient_norm, sum_shared_gradients
@@ -51,13 +52,14 @@ class Engine:
         self._drop_gradients()
         return totals
 
-    def has_finite_gradients(self, microbatches: Microbatches) -> bool:
-        """On as few of a step's microbatches as the schedule takes. Changes nothing."""
+    def try_out(self, microbatches: Microbatches) -> Totals:
+        """On as few of a step's microbatches as the schedule takes, and with no update."""
         layout, batches = self.model.pipeline.layout, microbatches.batches
-        fewest = layout.microbatches_per_round(len(batches)) if layout.pp > 1 else 1
-        totals = self.compute_gradients(replace(microbatches, batches=batches[:fewest]))
+        batches = batches[: layout.microbatches_per_round(len(batches)) if layout.pp > 1 else 1]
+        targets = sum(int((batch.targets != NO_TARGET).sum()) for batch in batches)
+        totals = self.compute_gradients(Microbatches(batches, targets))
         self._drop_gradients()
-        return totals.finite
+        return totals
 
     def compute_gradients(self, microbatches: Microbatches, wishes: Wishes = list) -> Totals:
         loss = self.model.pipeline.forward_backward(microbatches.batches)

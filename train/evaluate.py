@@ -37,7 +37,7 @@ def settle(given: Config, ranks: int) -> tuple[Config, Origin]:
 def run(given: Config) -> None:
     with joining(given) as world:
         team = world.team
-        config, origin = settle(given, team.size)
+        config, origin = team.from_leader(lambda: settle(given, team.size))
         layout, tokenizer = checked_layout(config, team.size), tokenizer_for(config, origin)
         rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer))
         precision = inference_precision(config.train.precision, world.hardware)

@@ -71,7 +71,7 @@ def holds_run(folder: Path) -> bool:
 def require_nothing_to_lose(run_dir: Path) -> None:
     """Before starting from step 1. Only a run that died before its first checkpoint may be overwritten."""
     if (run_dir / HAS_WORK).exists():
-        raise UserError(f"run.dir={run_dir} holds a run whose checkpoints are gone. Restore one, or choose another.")
+        raise UserError(f"run.dir={run_dir} holds a run, and no checkpoint to go on from. Choose another run.dir.")
     for name in () if holds_run(run_dir) else (CONFIG, METRICS, PLOT):
         if (run_dir / name).exists():
             raise UserError(f"run.dir={run_dir} holds a {name} that is not shardline's. Choose another run.dir.")

@@ -19,6 +19,11 @@ ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "
 
 def origin_of_training(config: Config, own: Checkpoint | None) -> tuple[Config, Origin | None]:
     """`own` is the run's newest checkpoint. It stands in for what the run began with, which may be gone by now."""
+    if config.checkpoint.step and config.train.init_from is None:
+        raise UserError(
+            "In training, checkpoint.step chooses among the checkpoints of train.init_from. To take a run itself back "
+            "to that step, move the later folders out of its checkpoints/ once."
+        )
     began_with = config.model.pretrained, config.train.init_from
     if own and began_with == (own.config.model.pretrained, own.config.train.init_from):
         return _with_model_of(own, config) if any(began_with) else config, own

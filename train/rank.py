@@ -15,6 +15,7 @@ from .job import Job, Progress, check_cpu_compiler, check_memory, checked_layout
 from .optim.schedule import learning_rate
 from .origin import checked_weights, context_of, origin_of_training, tokenizer_for
 from .process import catching_stop_signals, exit_code
+from .report.metrics import Metrics, last_recorded
 from .report.reporter import reporting
 from .trainer import Start, Trainer
 from .world import World, explaining_out_of_memory, joining
@@ -42,13 +43,12 @@ def _set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     own, damaged = newest_usable(run_dir, team)
     if not own:
         team.from_leader(lambda: folder.require_nothing_to_lose(run_dir))
-    config, origin = origin_of_training(given, own)
+    config, origin = team.from_leader(lambda: origin_of_training(given, own))  # a live run's newest step changes
     layout = checked_layout(config, team.size)
     if config.train.compile and world.device.type == "cpu":
         check_cpu_compiler()
 
     tokenizer = tokenizer_for(config, origin)
-    weights = own.weights() if own else checked_weights(origin, team) if origin else None
     data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer))
     progress = own.progress if own else Progress()
     job = team.from_leader(
@@ -57,28 +57,39 @@ def _set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     check_memory(job, world.hardware, BYTES_PER_PARAMETER)
     if own:
         require_same_run(own, job.config, data.fingerprints)
+    weights = own.weights() if own else checked_weights(origin, team) if origin else None
     team.from_leader(lambda: _clear_up(run_dir, damaged))
     context = max(config.data.seq_len, context_of(config, origin) if origin else 0)
-    return job, data, Start(progress, weights, context, _about_start(job, own, origin and origin.label))
+    unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
+    return job, data, Start(progress, weights, context, _about_start(job, own, origin and origin.label), unrecorded)
+
+
+def _unrecorded(run_dir: Path, own: Checkpoint) -> Metrics | None:
+    step = own.progress.step
+    recorded = last_recorded(run_dir / folder.METRICS, step)
+    if recorded < step - 1:
+        print(f"warning: {run_dir / folder.METRICS} has lost steps {recorded + 1} to {step - 1}.", flush=True)
+    return Metrics.of(own.metrics) if recorded < step else None
 
 
 def _clear_up(run_dir: Path, damaged: list[Damaged]) -> None:
     for checkpoint, fault in (error.args for error in damaged):
         print(
-            f"warning: {checkpoint} is damaged: {fault}. It is set aside as {set_aside(checkpoint).name}.", flush=True
+            f"warning: {checkpoint} is damaged: {fault}. It is set aside as {set_aside(checkpoint, 'damaged').name}.",
+            flush=True,
         )
     remove_partial(run_dir)
 
 
 def _train(job: Job, data: Data, start: Start, world: World) -> int:
     done, leader = start.progress.step, world.team.rank == 0
-    if done >= job.last_step:
+    if done >= job.last_step and not start.unrecorded:
         if leader:
             limit = f"train.{job.length_setting if done >= job.steps else 'stop_at'}"
             print(f"This run has reached step {done} already. To go on, raise {limit} and give run.dir={job.dir}")
         return 0
     with catching_stop_signals() as signals:
-        with reporting(job, done, leader) as report, explaining_out_of_memory(job.layout):
+        with reporting(job, done - bool(start.unrecorded), leader) as report, explaining_out_of_memory(job.layout):
             report.say(f"{_summary(job, world, data)}\n{start.description}")
             trainer = Trainer(job, world, data, start, report)
             stopped_by = trainer.run(signals)
@@ -86,7 +97,7 @@ def _train(job: Job, data: Data, start: Start, world: World) -> int:
                 saved = "and saved. The same command goes on" if job.config.checkpoint.enabled else "and saved nothing"
                 report.say(f"Stopped by {signal.Signals(stopped_by).name} after step {trainer.progress.step}, {saved}.")
             else:
-                report.say(f"Done at step {job.last_step}. The run is in {job.dir}")
+                report.say(f"Done at step {trainer.progress.step}. The run is in {job.dir}")
             if leader and not stopped_by:
                 (job.dir / folder.HAS_WORK).touch()
         world.team.meet()  # torchrun would end the leader's last writes if another rank left first

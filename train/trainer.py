@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
 from . import hardware
 from .checkpoint.saver import Saver
+from .checkpoint.store import set_aside_diverged
 from .continuation import Continuation
 from .data.dataset import Data
 from .data.loader import Loader, Microbatches
@@ -36,11 +37,13 @@ class Start:
     tensors: StoredTensors | None  # weights, and the optimizer's state too if there is progress. None: random weights
     context: int
     description: str
+    unrecorded: Metrics | None  # of the saved step, if the job was killed before it had validated and recorded it
 
 
 class Trainer:
     def __init__(self, job: Job, world: World, data: Data, start: Start, report: Reporter) -> None:
         self.job, self.data, self.report, self.progress = job, data, report, start.progress
+        self.team, self.unrecorded = world.team, start.unrecorded
         config = self.config = job.config
         self.sample = Continuation(data.tokenizer, config.generate, start.context) if config.eval.sample else None
         mesh = self.mesh = Mesh(job.layout, world.device, world.timeout)
@@ -59,46 +62,45 @@ class Trainer:
 
         state = {"context": start.context, "fingerprints": data.fingerprints}
         files = data.tokenizer.kept_files() if mesh.is_leader and config.checkpoint.enabled else {}
-        self.saver = Saver(job, Team(world.timeout), report, state, files)
+        self.saver = Saver(job, self.engine, Team(world.timeout), report, state, files)
         self.last_save = time.monotonic()
         self.skips_in_a_row = 0
+        self.trial: Microbatches | None = None  # the last that gave finite gradients
 
     def run(self, signals: list[int]) -> int:
         """Until the last step, or one after which any rank has `signals`. Returns that signal, or 0."""
-        config, train, job = self.config, self.config.train, self.job
-        batches = self.loader.training(
-            self.data.training, train.batch_size, train.seed, range(self.progress.rows, job.rows)
-        )
-        last_good = None
-        for step in range(self.progress.step + 1, job.last_step + 1):
-            began = time.perf_counter()
-            if config.model.dropout:
-                # Each rank drops its own tokens. Seeding by step makes a resume exact with no generator to save.
-                torch.manual_seed(hash((train.seed, step, self.mesh.rank)))
-            lr, microbatches = learning_rate(config.optim, step, job.steps), next(batches)
-            waited = time.perf_counter() - began
-            with self._profiled(step):
-                totals = self.engine.step(microbatches, lr, self.progress.updates, lambda: self._wishes(signals))
-            metrics = self._advance(totals, lr, time.perf_counter() - began, waited)
-            if totals.finite:
-                last_good = microbatches
-                self.saver.judge(healthy=True)
-
-            stop_signal, save_wished = totals.wishes
-            ending = bool(stop_signal) or step == job.last_step
-            milestone = step % (config.checkpoint.keep_every or math.inf) == 0
-            if config.checkpoint.enabled and (
-                ending or save_wished or milestone or step % config.checkpoint.every == 0
-            ):
-                metrics.save_seconds = self._start_save(milestone)
-            if step % config.eval.every == 0 or step == job.steps:
-                metrics.val_loss, metrics.sample = self._validate(), self._sample()
-            self.report.record(metrics)
-            self._watch_skips(totals)
-            if ending:
-                self._finish(last_good or microbatches)
-                return stop_signal if step < job.last_step else 0
+        job, train = self.job, self.config.train
+        draws = range(self.progress.rows, job.rows)
+        batches = self.loader.training(self.data.training, train.batch_size, train.seed, draws)
+        with closing(self.saver):
+            if self.unrecorded:
+                self._record(self.unrecorded)
+            while self.progress.step < job.last_step:
+                metrics, (stop_signal, save_wished) = self._step(batches, signals)
+                ending = bool(stop_signal) or metrics.step == job.last_step
+                sound = self._save_if_due(metrics, ending, bool(save_wished))
+                self._record(metrics)
+                self._watch_skips(metrics)
+                if ending and not sound:
+                    self._give_up(f"After step {metrics.step} the loss or its gradient is not finite")
+                if stop_signal and metrics.step < job.last_step:
+                    return stop_signal
         return 0
+
+    def _step(self, batches: Iterator[Microbatches], signals: list[int]) -> tuple[Metrics, list[int]]:
+        config, step, began = self.config, self.progress.step + 1, time.perf_counter()
+        if config.model.dropout:
+            # Each rank drops its own tokens. Seeding by step makes a resume exact with no generator to save.
+            torch.manual_seed(hash((config.train.seed, step, self.mesh.rank)))
+        lr, microbatches = learning_rate(config.optim, step, self.job.steps), next(batches)
+        waited = time.perf_counter() - began
+        with self._profiled(step):
+            totals = self.engine.step(microbatches, lr, self.progress.updates, lambda: self._wishes(signals))
+        if totals.finite:
+            self.saver.judge(totals.loss)
+        if totals.finite or not self.trial:
+            self.trial = microbatches
+        return self._advance(totals, lr, time.perf_counter() - began, waited), totals.wishes
 
     def _wishes(self, signals: list[int]) -> list[int]:
         """Signals and clocks differ among ranks. What one wishes, all do."""
@@ -127,43 +129,54 @@ class Trainer:
             data_seconds=waited,
         )
 
-    def _start_save(self, milestone: bool) -> float:
-        """Returns how long that held up training."""
-        began, engine = time.monotonic(), self.engine
-        self.saver.start(engine.model.weights(owned=True), engine.optimizer_state(owned=True), self.progress, milestone)
+    def _save_if_due(self, metrics: Metrics, ending: bool, wished: bool) -> bool:
+        """False if the weights are found to be ruined."""
+        settings, began = self.config.checkpoint, time.monotonic()
+        milestone = metrics.step % (settings.keep_every or math.inf) == 0
+        if not (settings.enabled and (ending or wished or milestone or metrics.step % settings.every == 0)):
+            return True
+        self.saver.start(self.progress, metrics.record(), milestone)
         self.last_save = time.monotonic()
-        return self.last_save - began
+        metrics.save_seconds = self.last_save - began
 
-    def _validate(self) -> float:
-        return evaluate(self.engine.model, self.loader.validation(self.data.validation, self.config.eval.max_rows))[0]
+        urgent = ending or self.saver.on_last_chance
+        if urgent or self._validates(metrics.step):
+            # The next step would judge this save too late, or never. A part of an earlier one does it now.
+            assert self.trial
+            totals = self.engine.try_out(self.trial)
+            if not totals.finite:
+                return False
+            self.saver.judge(totals.loss)
+        if urgent:
+            self.saver.wait(must_succeed=True)
+        return True
 
-    def _sample(self) -> str | None:
-        if not self.sample:
-            return None
-        with decoding(self.engine.model) as decoder:
-            return "".join(self.sample.stream(decoder))
+    def _validates(self, step: int) -> bool:
+        return step % self.config.eval.every == 0 or step == self.job.steps
 
-    def _watch_skips(self, totals: Totals) -> None:
-        self.skips_in_a_row = 0 if totals.finite else self.skips_in_a_row + 1
+    def _record(self, metrics: Metrics) -> None:
+        if self._validates(metrics.step):
+            passes = self.loader.validation(self.data.validation, self.config.eval.max_rows)
+            metrics.val_loss, _ = evaluate(self.engine.model, passes)
+            if self.sample:
+                with decoding(self.engine.model) as decoder:
+                    metrics.sample = "".join(self.sample.stream(decoder))
+        self.report.record(metrics)
+
+    def _watch_skips(self, metrics: Metrics) -> None:
+        self.skips_in_a_row = 0 if math.isfinite(metrics.loss + metrics.grad_norm) else self.skips_in_a_row + 1
         if self.skips_in_a_row:
-            self.report.say(f"step {self.progress.step}: the loss or its gradient is not finite. Update skipped.")
+            self.report.say(f"step {metrics.step}: the loss or its gradient is not finite. Update skipped.")
         if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW:
             self._give_up(f"The loss or its gradient was not finite for {MAX_SKIPS_IN_A_ROW} steps in a row")
 
-    def _finish(self, trial: Microbatches) -> None:
-        """No step follows to judge the last save. A part of one does, while the save is being written."""
-        if self.config.checkpoint.enabled:
-            if not self.engine.has_finite_gradients(trial):
-                self._give_up(f"After step {self.progress.step} the loss or its gradient is not finite")
-            self.saver.judge(healthy=True)
-            self.saver.wait()
-
     def _give_up(self, reason: str) -> None:
-        self.saver.wait()
-        optim = self.config.optim
+        self.saver.wait(must_succeed=False)
+        optim, sound = self.config.optim, self.team.from_leader(lambda: set_aside_diverged(self.job.dir))
         raise UserError(
             f"{reason}, and these weights are not saved. Lower optim.lr={optim.lr} or raise "
-            f"optim.warmup_steps={optim.warmup_steps}; with run.dir={self.job.dir}, that goes on from its checkpoint."
+            f"optim.warmup_steps={optim.warmup_steps}, and give "
+            + (f"run.dir={self.job.dir} to go on from step {sound}." if sound else "a new run.dir.")
         )
 
     @contextmanager

@@ -196,6 +196,37 @@ def test_ruined_weights_stop_all_ranks_and_displace_no_checkpoint(workspace, ran
     assert None not in column("run", "loss")
 
 
+def test_a_run_that_diverges_slowly_keeps_its_last_sound_checkpoint_and_goes_back_to_it(workspace, capsys):
+    settings = ["run.dir=run", "train.steps=200", "checkpoint.every=2"]
+    train_here(*settings, "train.stop_at=10")
+    with pytest.raises(SystemExit, match="to go on from step 10"):
+        train_here(*settings, "optim.lr=25")
+    assert "far worse than guessing, so step 10 is kept too" in capsys.readouterr().out
+    train_here(*settings, "train.stop_at=20")
+    assert max(column("run", "loss")) < 6
+
+
+def test_a_job_that_dies_in_its_last_validation_has_only_that_left_to_do(workspace, monkeypatch, capsys):
+    train_here("run.dir=whole")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="ran out of memory"):
+        patch.setattr("shardline.train.trainer.evaluate", lambda *_: torch.empty(2**58))
+        train_here("run.dir=run")
+    assert (store.saved_steps(workspace / "run"), len(metrics("run"))) == ([6], 5)
+    train_here("run.dir=run")
+    assert "Resuming after step 6" in capsys.readouterr().out
+    for key in (*DECIDED, "loss", "val_loss"):
+        assert column("run", key) == column("whole", key)
+
+
+def test_a_slow_save_outlives_a_failure_of_training(workspace, monkeypatch):
+    save_file, step = tensors.save_file, Engine.step
+    monkeypatch.setattr(tensors, "save_file", lambda *arguments: time.sleep(0.3) or save_file(*arguments))
+    monkeypatch.setattr(Engine, "step", lambda *args: step(*args) if args[3] < 5 else torch.empty(2**58))
+    with pytest.raises(SystemExit, match="ran out of memory"):
+        train_here("run.dir=run", "checkpoint.every=4")
+    assert store.saved_steps(workspace / "run") == [4]
+
+
 def test_opening_a_checkpoint_unpickles_nothing_and_expands_no_setting(workspace, monkeypatch, capsys):
     train_here("run.dir=run", "train.stop_at=2", "data.tokenizer=bpe", "data.bpe_size=300")
     edit_state(workspace / "run/checkpoints/step-2", lambda state: state["config"]["wandb"].update(name="${oc.env:X}"))
@@ -237,7 +268,7 @@ def test_a_run_without_its_checkpoints_is_not_overwritten(workspace):
     train_here("run.dir=run")
     shutil.rmtree("run/checkpoints")
     before = metrics("run")
-    with pytest.raises(SystemExit, match="whose checkpoints are gone"):
+    with pytest.raises(SystemExit, match="no checkpoint to go on from"):
         train_here("run.dir=run", "optim.lr=0.1")
     assert metrics("run") == before
 
@@ -279,6 +310,16 @@ def test_init_from_takes_the_weights_and_nothing_else(workspace):
     train_here("run.dir=second", "train.init_from=first", "optim.lr=0", "train.steps=2", "data.seq_len=32")
     assert column("second", "step") == [1, 2]
     assert metrics("second")[-1]["val_loss"] == metrics("first")[-1]["val_loss"]
+
+
+def test_it_brings_the_shape_and_is_part_of_what_the_run_is(workspace):
+    train_here("run.dir=first", "model.qk_norm=true", "checkpoint.every=3")
+    train_here("run.dir=second", "train.init_from=first", "train.stop_at=2")
+    assert store.open_checkpoint("", "second").spec.qk_norm
+    with pytest.raises(SystemExit, match=r"checkpoint\.step was None and is now 3"):
+        train_here("run.dir=second", "train.init_from=first", "checkpoint.step=3")
+    with pytest.raises(SystemExit, match="move the later folders"):
+        train_here("run.dir=first", "checkpoint.step=3")
 
 
 def test_a_later_format_is_refused(workspace):

@@ -72,6 +72,8 @@ def _run_identity(config: Config) -> dict[str, Any]:
         "data.mask_documents": data.mask_documents,
         "holding data out (no data.val_path)": data.val_path is None and data.val_split is None,
         "train.seed": config.train.seed,
+        "train.init_from": config.train.init_from,
+        "checkpoint.step": config.checkpoint.step,
         "optim": config.optim.name,
     }
 

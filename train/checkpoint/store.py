@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...conf.convert import config_from
 from ...conf.schema import Config
@@ -22,7 +23,7 @@ from .tensors import stored_tensors
 FORMAT = 1
 STATE, INDEX, CHECKSUMS = "state.json", "tensors.json", "checksums.json"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # how the names of the tensors' files begin
-KEEP = "keep"  # an empty file that exempts its checkpoint from `checkpoint.keep`
+KEEP, DIVERGED = "keep", "diverged"  # empty files, which decide whether a checkpoint may be removed
 
 
 class Damaged(UserError):
@@ -39,6 +40,7 @@ class Checkpoint:
     config: Config
     context: int
     fingerprints: dict[str, str]  # of the tokenizer and the data
+    metrics: dict[str, Any]  # of its step, as they stood before any validation
     checksums: dict[str, str]
 
     @property
@@ -88,7 +90,9 @@ def open_checkpoint(key: str, run_dir: str | Path, step: int | None = None) -> C
         raise UserError(f"{folder} has format {state['format']}, and this shardline reads up to {FORMAT}. Upgrade it.")
     _verify(folder, checksums, [name for name in state["files"] if name not in checksums])
     progress, config = Progress(**state["progress"]), config_from(state["config"])
-    return Checkpoint(folder, label, progress, config, state["context"], state["fingerprints"], checksums)
+    return Checkpoint(
+        folder, label, progress, config, state["context"], state["fingerprints"], state["metrics"], checksums
+    )
 
 
 def newest_readable(run_dir: Path) -> Checkpoint | None:
@@ -115,9 +119,15 @@ def partial_folder(run_dir: Path) -> Path:
     return run_dir / "checkpoints" / f"partial-{uuid.uuid4().hex[:8]}"
 
 
+def newest_sound(run_dir: Path) -> int | None:
+    return max(
+        (step for step in saved_steps(run_dir) if not (step_folder(run_dir, step) / DIVERGED).exists()), default=None
+    )
+
+
 def remove_old(run_dir: Path, keep: int) -> None:
-    folders = (step_folder(run_dir, step) for step in saved_steps(run_dir)[:-keep])
-    for folder in folders:
+    for step in set(saved_steps(run_dir)[:-keep]) - {newest_sound(run_dir)}:
+        folder = step_folder(run_dir, step)
         if not (folder / KEEP).exists():
             folder.rename(partial_folder(run_dir))  # first, so that a kill leaves no half under a real name
     remove_partial(run_dir)
@@ -128,5 +138,14 @@ def remove_partial(run_dir: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def set_aside(folder: Path) -> Path:
-    return folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
+def set_aside(folder: Path, reason: str) -> Path:
+    return folder.rename(folder.with_name(f"{reason}-{folder.name}-{uuid.uuid4().hex[:4]}"))
+
+
+def set_aside_diverged(run_dir: Path) -> int | None:
+    """Those after the newest sound checkpoint, whose step is returned."""
+    sound = newest_sound(run_dir)
+    for step in saved_steps(run_dir):
+        if sound and step > sound:
+            set_aside(step_folder(run_dir, step), DIVERGED)
+    return sound

@@ -30,6 +30,11 @@ class Metrics:
     val_loss: float | None = None
     sample: str | None = None
 
+    @classmethod
+    def of(cls, record: Record) -> "Metrics":
+        values: Record = {key: math.nan if value is None else value for key, value in record.items()}
+        return cls(**values)
+
     def record(self) -> Record:
         # JSON has no NaN, so a value that is not finite becomes null.
         return {
@@ -76,10 +81,16 @@ class MetricsFile:
                 del self._unwritten[: self._file.write(bytes(self._unwritten))]
 
 
+def last_recorded(path: Path, up_to: int) -> int:
+    with mapped(path) as lines:
+        end = _end_of_step(lines, up_to)
+        return json.loads(lines[lines.rfind(b"\n", 0, end - 1) + 1 : end])["step"] if end else 0
+
+
 @contextmanager
 def mapped(path: Path) -> Iterator[mmap.mmap | bytes]:
     """A long run's file is too large to read at every start."""
-    if not path.stat().st_size:
+    if not path.exists() or not path.stat().st_size:
         yield b""
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
