@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..model.errors import UserError
 from .convert import DEFAULTS, typed
+from .inherit import SCHEMA_NAME
 from .overrides import explain, quote_text
 from .schema import Config
 
@@ -27,7 +28,7 @@ Command = Callable[[Config], int | None]  # may return an exit code, if it has a
 MISTAKES = (UserError, HydraException, MissingConfigException, OmegaConfBaseException, yaml.YAMLError)
 
 # Hydra gets the defaults untyped, so that `typed` is the one place that checks, however a config was put together.
-ConfigStore.instance().store("shardline_schema", DEFAULTS)
+ConfigStore.instance().store(SCHEMA_NAME, DEFAULTS)
 
 
 class _Presets(SearchPathPlugin):

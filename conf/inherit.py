@@ -1,27 +1,32 @@
 """Takes settings over from a model or an earlier run, except those that the user has stated."""
 
-from dataclasses import fields, replace
-from importlib.resources import files
+from dataclasses import replace
 from typing import Any, TypeVar
 
-import yaml
+import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
-from .convert import typed
+from .convert import DEFAULTS
 
 Section = TypeVar("Section")
+SCHEMA_NAME = "shardline_schema"
+UNSTATED = "(unstated)"
 
 
-def stated(name: str, section: Any) -> set[str]:
-    """A section's settings that are on the command line, or differ from the defaults. A saved config states all."""
-    keys = {setting.name for setting in fields(section)}
-    hydra = HydraConfig.get()
-    if "model" not in hydra.runtime.choices:
-        return keys
-    tiny = yaml.safe_load((files("shardline.conf") / "model/tiny.yaml").read_text())
-    defaults = getattr(typed({"model": tiny}), name)
-    typed_keys = {tuple(override.lstrip("+").partition("=")[0].split(".")[:2]) for override in hydra.overrides.task}
-    return {key for key in keys if (name, key) in typed_keys or getattr(section, key) != getattr(defaults, key)}
+def stated(section: str) -> set[str]:
+    """Its keys that the command line or a config file sets, even to their defaults. A saved config sets them all."""
+    job, store = HydraConfig.get(), ConfigStore.instance()
+    overrides = list(job.overrides.task)
+    if job.runtime.choices.get("model") == "tiny":  # the default, which nobody has asked for
+        overrides = [each for each in overrides if not each.startswith("model=")] + ["~model"]
+    store.store(SCHEMA_NAME, DEFAULTS | {section: dict.fromkeys(DEFAULTS[section], UNSTATED)})
+    try:
+        composed: Any = OmegaConf.to_container(hydra.compose(job.job.config_name, overrides))
+    finally:
+        store.store(SCHEMA_NAME, DEFAULTS)
+    return {key for key, value in composed[section].items() if value != UNSTATED}
 
 
 def inherit(section: Section, base: Section, keep: set[str]) -> Section:

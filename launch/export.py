@@ -6,9 +6,8 @@ from pathlib import Path
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.precision import COMPUTE_DTYPES
-from ..train.checkpoint.store import Checkpoint
 from ..train.export import export, require_nothing_to_lose
-from ..train.origin import checked_weights, context_of, origin_of_inference, tokenizer_for
+from ..train.origin import context_of, origin_of_inference, tokenizer_for
 from ..train.team import Team
 
 
@@ -17,11 +16,8 @@ def run(given: Config) -> None:
         raise UserError("Name the folder to write: export.dir=FOLDER.")
     folder = Path(given.export.dir).expanduser()
     config, origin = origin_of_inference(given)
-    source = origin.folder.resolve() if isinstance(origin, Checkpoint) else Path(origin.name).expanduser()
-    # Any step of a run may replace the export of another.
-    identity = str(source.parents[1] if isinstance(origin, Checkpoint) else source)
-    require_nothing_to_lose(folder, identity)
+    require_nothing_to_lose(folder, origin.identity)
     spec = replace(config.model, max_positions=config.model.max_positions or context_of(config, origin))
     dtype = COMPUTE_DTYPES[config.export.dtype] if config.export.dtype else None
-    export(folder, identity, spec, checked_weights(origin, Team()), tokenizer_for(config, origin), dtype)
-    print(f"Exported {source} to {folder}")
+    export(folder, origin.identity, spec, origin.checked_weights(Team()), tokenizer_for(config, origin), dtype)
+    print(f"Exported {origin.label} to {folder}")

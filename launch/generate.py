@@ -13,7 +13,7 @@ from ..model.transformer import Transformer
 from ..parallel.precision import COMPUTE_DTYPES
 from ..train import hardware
 from ..train.continuation import Continuation, printable
-from ..train.origin import checked_weights, context_of, origin_of_inference, tokenizer_for
+from ..train.origin import context_of, origin_of_inference, tokenizer_for
 from ..train.team import Team
 
 
@@ -25,7 +25,7 @@ def run(given: Config) -> None:
         print(flush=True)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    if len(continuation.prompt) + len(continuation.tokens) > continuation.context + 1:
+    if continuation.has_forgotten:
         context = continuation.context
         print(
             f"note: the text outgrew the context of {context:,} tokens, and its start was forgotten.", file=sys.stderr
@@ -43,7 +43,7 @@ def load(given: Config) -> tuple[Continuation, Decoder]:
     with torch.device("meta"):
         model = Transformer(config.model).to(dtype)
     model.to_empty(device=device).tie_head()
-    checked_weights(origin, Team()).load(placed_weights(model))
+    origin.checked_weights(Team()).load(placed_weights(model))
     if (device.type, dtype) == ("cpu", torch.float32):
         speed_up(model, config.generate.max_new_tokens)
     return continuation, Decoder.of(model)

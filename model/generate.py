@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .errors import UserError
 from .kv_cache import KVCache
 from .sampling import Sampling
 from .transformer import Transformer
@@ -53,6 +54,8 @@ def generate(
 
 
 def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if not logits.max().isfinite():
+        raise UserError("The model's logits are not finite: its weights are broken.")
     if sampling.temperature == 0:
         return int(logits.argmax())
     logits, ids = logits.cpu().double(), torch.arange(len(logits))

@@ -29,9 +29,11 @@ def _logits(model: ParallelModel, batch: Batch, token: int) -> Tensor:
     for head in heads:
         # In place of the loss, because FSDP gathers the head's weight only around its `forward`.
         head.forward = lambda hidden, targets, head=head: head.whole_logits(hidden, token)
-    logits = model.pipeline.forward(batch.to(mesh.device))
-    for head in heads:
-        del head.forward
+    try:
+        logits = model.pipeline.forward(batch.to(mesh.device))
+    finally:
+        for head in heads:
+            del head.forward
     logits = torch.empty(vocab_size, device=mesh.device) if logits is None else logits[:vocab_size].float()
     dist.broadcast(logits, src=mesh.size - 1)
     return logits

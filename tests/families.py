@@ -57,6 +57,14 @@ def small_bpe(**special):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", **special)
 
 
+def sentencepiece():
+    """In the manner of Llama 2: it marks the start of a text, and spells in bytes what it has no token for."""
+    from transformers import LlamaTokenizer
+
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b"]
+    return LlamaTokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=[])
+
+
 @torch.no_grad()
 def save_random_model(name, folder):
     """In bf16 and in several files, as large models come. It has more embeddings than its tokenizer has tokens."""

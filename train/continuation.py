@@ -10,8 +10,6 @@ from ..model.generate import Decoder, generate
 from .data.chat import Chat, end_tokens
 from .data.tokenizer import Tokenizer
 
-LEAD_IN = 8  # tokens of the prompt to decode again, because some tokenizers drop the space at the start of a text
-
 
 class Continuation:
     def __init__(self, tokenizer: Tokenizer, settings: GenerateConfig, context: int) -> None:
@@ -34,7 +32,15 @@ class Continuation:
             raise UserError(
                 f"generate.prompt has {len(self.prompt):,} tokens, and the model's context is {context:,}. Shorten it."
             )
+        # Some tokenizers drop the space at the start of a text, so new tokens are decoded behind a stand-in for the
+        # prompt. Not behind the prompt itself: half a character after its byte tokens would garble them too.
+        self.lead_in = tokenizer.encode(["a"])[0].tolist() if tokenizer.decode(self.prompt) else []
         self.tokens: list[int] = []
+
+    @property
+    def has_forgotten(self) -> bool:
+        """Whether the last token was drawn after more than the context holds."""
+        return len(self.prompt) + len(self.tokens[:-1]) > self.context
 
     def stream(self, decoder: Decoder) -> Iterator[str]:
         """Until an end token, or the text that ends a reply."""
@@ -55,8 +61,7 @@ class Continuation:
         yield text[shown:]
 
     def _text(self) -> str:
-        lead_in = self.prompt[-LEAD_IN:]
-        return self.tokenizer.decode(lead_in + self.tokens).removeprefix(self.tokenizer.decode(lead_in))
+        return self.tokenizer.decode(self.lead_in + self.tokens).removeprefix(self.tokenizer.decode(self.lead_in))
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ import xxhash
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from dataclasses import replace
 
 from rich.console import Console
@@ -15,10 +16,11 @@ from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
 from .data.dataset import load_validation
 from .data.loader import Loader
+from .data.mixture import Mixture
 from .engine import evaluate
 from .hardware import inference_precision
 from .job import check_memory, checked_layout, degrees, make_job
-from .origin import Origin, checked_weights, origin_of_inference, tokenizer_for
+from .origin import Origin, context_of, origin_of_inference, tokenizer_for
 from .pretrained import Pretrained
 from .process import die_with_parent
 from .world import explaining_out_of_memory, joining
@@ -44,11 +46,9 @@ def run(given: Config) -> None:
         config = replace(config, train=replace(config.train, precision=precision))
         job = team.from_leader(lambda: make_job(config, layout, world.hardware, tokenizer.size))
         check_memory(job, world.hardware, bytes_per_parameter=4)
-        weights, layout, leader = checked_weights(origin, team), job.layout, team.rank == 0
+        weights, layout, leader = origin.checked_weights(team), job.layout, team.rank == 0
         if leader:
-            cut = sum(source.cut for source in rows.sources)
-            print(f"Evaluating {origin.label} in {precision}, on {len(rows):,} rows of {config.data.seq_len}")
-            print(f"{cut:,} examples are cut to fit data.seq_len={config.data.seq_len}\n" if cut else "", end="")
+            print(_summary(config, origin, rows), flush=True)
 
         with explaining_out_of_memory(layout):
             mesh = Mesh(layout, world.device, world.timeout)
@@ -61,10 +61,24 @@ def run(given: Config) -> None:
             loss, targets = evaluate(
                 model, track(passes, "", total, console=console, transient=True, disable=not shown)
             )
-        if not loss < 700:
+        if not loss < math.log(sys.float_info.max):
             raise UserError(f"The loss is {loss}: the weights of {origin.label} are broken.")
         if leader:
             print(json.dumps({"val_loss": loss, "perplexity": math.exp(loss), "tokens": targets}), flush=True)
+
+
+def _summary(config: Config, origin: Origin, rows: Mixture) -> str:
+    data, context = config.data, context_of(config, origin)
+    given = data.val_path or data.val_split
+    lines = [
+        f"Evaluating {origin.label} in {config.train.precision}, on {len(rows):,} rows of {data.seq_len} from "
+        f"{given or 'the held-out end of the training data'}"
+    ]
+    if cut := sum(source.cut for source in rows.sources):
+        lines.append(f"{cut:,} examples are cut to fit data.seq_len={data.seq_len}")
+    if data.seq_len > context:
+        lines.append(f"The rows are longer than the {context:,} tokens that the model was trained on")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

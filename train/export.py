@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError
@@ -22,10 +23,11 @@ from ..model.parameters import place
 from ..model.spec import ModelSpec
 from ..model.stored import StoredTensors
 from .data.chat import end_tokens
-from .data.tokenizer import GENERATION_CONFIG, Tokenizer
-from .disk import publish, write_files
+from .data.tokenizer import GENERATION_CONFIG, HuggingFaceTokenizer, Tokenizer
+from .disk import sync, write_files
 
 FILE_BYTES = 2**30  # at most, unless one tensor is larger. This is what bounds the memory
+PARTIAL = ".shardline-partial"
 RECEIPT = ".shardline-export"  # says what was exported, and which files that made
 
 
@@ -33,10 +35,10 @@ def require_nothing_to_lose(folder: Path, source: str) -> None:
     """Only an earlier export of the same `source`, untouched since, may be replaced."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"export.dir={folder} is a file. Choose a new folder.")
-    receipt, names = folder / RECEIPT, sorted(entry.name for entry in folder.glob("*"))
+    receipt, names = folder / RECEIPT, [entry.name for entry in _entries(folder)]
     if names and not (receipt.is_file() and receipt.read_bytes() == _receipt(folder, source)):
         raise UserError(
-            f"export.dir={folder} holds something other than an untouched export of {source}: "
+            f"export.dir={folder} holds something other than an untouched export of this model: "
             f"{listing(map(repr, names[:5]))}{', ...' * (len(names) > 5)}. Choose a new folder, or delete this one."
         )
 
@@ -44,24 +46,44 @@ def require_nothing_to_lose(folder: Path, source: str) -> None:
 def export(
     folder: Path, source: str, spec: ModelSpec, weights: StoredTensors, tokenizer: Tokenizer, dtype: torch.dtype | None
 ) -> None:
-    """Without a `dtype`, each tensor keeps its own. The folder appears only once it is complete."""
-    config, folder = config_of(spec), folder.resolve()
+    """Without a `dtype`, each tensor keeps its own. Nothing in `folder` changes until every file is complete."""
+    config, new = config_of(spec), not folder.exists()
     tensors = their_tensors(replace(spec, family=config["model_type"]))
     dtypes = {key: dtype or weights.dtype(tensor.pieces[0].name) for key, tensor in tensors.items()}
-    partial, old = (folder.with_name(f".{folder.name}.{kind}-{uuid.uuid4().hex[:8]}") for kind in ("partial", "old"))
+    partial = folder / f"{PARTIAL}-{uuid.uuid4().hex[:8]}"  # inside, since the folder may be a mount of its own
     try:
         write_files(partial, tokenizer.files() | _configs(config, tokenizer, next(iter(dtypes.values()))))
+        _require_same_tokens(partial, tokenizer, config["model_type"])
         _write_weights(partial, tensors, dtypes, weights)
         (partial / RECEIPT).write_bytes(_receipt(partial, source))
         require_nothing_to_lose(folder, source)  # again, because writing took a while
-        if (folder / RECEIPT).exists():
-            folder.rename(old)
-        publish(partial, folder)
-        shutil.rmtree(old, ignore_errors=True)
+        sync(*partial.rglob("*"))
+        for old in _entries(folder):
+            old.replace(partial / f".old-{old.name}")
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):  # which makes it a model
+            if not file.name.startswith(".old-"):
+                file.replace(folder / file.name)
+        sync(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write export.dir={folder}: {first_line(error)}") from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        for each in folder.glob(f"{PARTIAL}-*"):  # those of killed exports too
+            shutil.rmtree(each, ignore_errors=True)
+        if new and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _require_same_tokens(folder: Path, tokenizer: Tokenizer, family: str) -> None:
+    """For some families, AutoTokenizer keeps the vocabulary and puts that family's own rules in place of the saved."""
+    loaded = HuggingFaceTokenizer.load(str(folder))
+    loaded.parse_special_tokens = tokenizer.parse_special_tokens
+    words = [tokenizer.decode([token]) for token in range(0, tokenizer.size, tokenizer.size // 2000 + 1)]
+    texts = [*words, "".join(words)]
+    if not all(map(np.array_equal, tokenizer.encode(texts), loaded.encode(texts))):
+        raise UserError(
+            f"This model fits only transformers' {family}, for which AutoTokenizer would cut text into other tokens "
+            f"than the model was trained on. Such a model needs a {family} model's tokenizer as data.tokenizer."
+        )
 
 
 def _configs(config: dict[str, Any], tokenizer: Tokenizer, dtype: torch.dtype) -> dict[str, bytes]:
@@ -106,7 +128,11 @@ def _read(tensor: TheirTensor, dtype: torch.dtype, weights: StoredTensors) -> to
     return values
 
 
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.glob("*") if not entry.name.startswith((RECEIPT, PARTIAL)))
+
+
 def _receipt(folder: Path, source: str) -> bytes:
-    entries = {entry.name: entry.lstat() for entry in folder.iterdir() if entry.name != RECEIPT}
+    entries = {entry.name: entry.lstat() for entry in _entries(folder)}
     files = {name: [stat.st_size, stat.st_mtime_ns] for name, stat in sorted(entries.items())}
     return json.dumps({"source": xxhash.xxh3_64_hexdigest(os.fsencode(source)), "files": files}).encode()

@@ -1,20 +1,27 @@
 """The model that a command starts from, and the settings that it brings with it."""
 
+import sys
+from contextlib import suppress
 from dataclasses import replace
 
 from ..conf.inherit import inherit, stated
-from ..conf.schema import AUTO, Config
+from ..conf.schema import AUTO, Config, DataConfig
 from ..model.errors import UserError
-from ..model.stored import StoredTensors
-from .checkpoint.store import WEIGHTS, Checkpoint, open_checkpoint
+from .checkpoint.store import Checkpoint, open_checkpoint
 from .data.dataset import make_tokenizer
 from .data.tokenizer import Tokenizer
 from .pretrained import Pretrained
-from .team import Team
 
 Origin = Pretrained | Checkpoint
-# What may be set anew for given weights.
-ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "dropout", "init_std"}
+ALWAYS_THE_USERS = {"pretrained", "dropout"}
+ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "init_std", "family"}
+# To state any of a key's settings is to replace the run's values of all in its entry.
+FIELDS, VALIDATION = {"text_field", "prompt_field", "response_field", "messages_field"}, {"val_path", "val_split"}
+REPLACED_TOGETHER = {
+    frozenset(FIELDS): FIELDS,
+    frozenset(VALIDATION): VALIDATION,
+    frozenset({"path", "mix"}): {"path", "mix", "config", "split"} | VALIDATION,
+}
 
 
 def origin_of_training(config: Config, own: Checkpoint | None) -> tuple[Config, Origin | None]:
@@ -38,52 +45,52 @@ def origin_of_training(config: Config, own: Checkpoint | None) -> tuple[Config, 
 
 def origin_of_inference(config: Config) -> tuple[Config, Origin]:
     """For `eval`, `generate` and `export`. A run brings its data settings too."""
+    pretrained = config.model.pretrained
     if config.run.dir is not None:
         origin = open_checkpoint("run.dir", config.run.dir, config.checkpoint.step)
-        keep = stated("data", config.data) | {"tokenizer", "chat_template"}  # the checkpoint has these themselves
-        for together in (
-            {"text_field", "prompt_field", "response_field", "messages_field"},
-            {"val_path", "val_split"},
-        ):
-            keep |= together if keep & together else set()
-        if keep & {"path", "mix"}:
-            keep |= {"path", "mix", "config", "split", "val_path", "val_split"}
-        config = replace(config, data=inherit(config.data, origin.config.data, keep))
-    elif config.model.pretrained is not None:
-        origin = Pretrained(config.model.pretrained)
-    else:
+        if pretrained not in (None, origin.spec.pretrained):
+            raise UserError(f"{origin.label} did not begin with model.pretrained={pretrained}. Give one of the two.")
+        config = replace(config, data=_with_data_of(origin, config.data))
+    elif pretrained is None:
         raise UserError("Name the model: run.dir=FOLDER, or model.pretrained=HUB_ID_OR_FOLDER.")
+    elif config.checkpoint.step:
+        raise UserError("checkpoint.step chooses among the checkpoints of a run. Give its run.dir.")
+    else:
+        origin = Pretrained(pretrained)
     return _with_model_of(origin, config), origin
 
 
+def _with_data_of(run: Checkpoint, given: DataConfig) -> DataConfig:
+    keep = stated("data")
+    keep = keep.union(*(group for keys, group in REPLACED_TOGETHER.items() if keys & keep))
+    return inherit(given, run.config.data, keep | {"tokenizer", "chat_template"})  # the checkpoint itself holds these
+
+
 def _with_model_of(origin: Origin, config: Config) -> Config:
-    given = config.model
-    derived = {"kv_heads": given.heads, "head_dim": given.dim // given.heads, "family": None}
-    keep = {key for key in stated("model", given) if key not in derived or getattr(given, key) != derived[key]}
-    fixed = keep - ADJUSTABLE - {"pretrained", "family"}
-    if origin.spec.positions == "learned":
-        fixed |= keep & {"max_positions"}
-    for key in sorted(fixed):
+    given, keep = config.model, stated("model")
+    adjustable = ADJUSTABLE - ({"max_positions"} if origin.spec.positions == "learned" else set())
+    for key in sorted(keep - adjustable - ALWAYS_THE_USERS):
         if getattr(given, key) != getattr(origin.spec, key):
             raise UserError(
                 f"model.{key}={getattr(given, key)} does not fit the weights of {origin.label}, which have "
                 f"{getattr(origin.spec, key)}. Leave it unset, and `model=` too: the shape comes with the weights."
             )
-    return replace(config, model=inherit(given, origin.spec, keep | {"pretrained", "dropout"}))
+    return replace(config, model=inherit(given, origin.spec, keep | ALWAYS_THE_USERS))
+
+
+def context_of(config: Config, origin: Origin) -> int:
+    """The longest text that the model has been trained on, unless the user has said otherwise."""
+    limit = config.model.max_positions
+    return limit if limit and limit != origin.spec.max_positions else origin.context
 
 
 def tokenizer_for(config: Config, origin: Origin | None) -> Tokenizer:
-    data, saved = config.data, origin.config.data if isinstance(origin, Checkpoint) else None
-    trained_before = saved and (saved.tokenizer, data.tokenizer, saved.bpe_size) == ("bpe", "bpe", data.bpe_size)
-    tokenizer = make_tokenizer(
-        data, origin.tokenizer() if origin and (data.tokenizer == AUTO or trained_before) else None
-    )
-    if isinstance(origin, Checkpoint) and tokenizer.fingerprint != origin.fingerprints["tokenizer"]:
-        raise UserError(
-            f"data.tokenizer={data.tokenizer} ({tokenizer.size:,} tokens) is not what {origin.label} was trained with "
-            f"(data.tokenizer={origin.config.data.tokenizer}, {origin.tokenizer().size:,} tokens). Leave it unset: "
-            "weights need their own tokenizer, under train.init_from too. To train from scratch, choose a new run.dir."
-        )
+    data = config.data
+    if origin and (data.tokenizer == AUTO or _has_trained_this_bpe(origin, data)):
+        tokenizer = make_tokenizer(data, origin.tokenizer())
+    else:
+        tokenizer = make_tokenizer(data)
+        _check_fit(tokenizer, data.tokenizer, origin)
     if 0 < config.model.vocab_size < tokenizer.size:
         fix = "Choose" if origin else f"Set model.vocab_size={tokenizer.size}, or choose"
         raise UserError(
@@ -93,12 +100,19 @@ def tokenizer_for(config: Config, origin: Origin | None) -> Tokenizer:
     return tokenizer
 
 
-def context_of(config: Config, origin: Origin) -> int:
-    """The longest text that the model has been trained on, as far as is known."""
-    return origin.context if isinstance(origin, Checkpoint) else config.model.max_positions or origin.context
+def _has_trained_this_bpe(origin: Origin, data: DataConfig) -> bool:
+    saved = origin.config.data if isinstance(origin, Checkpoint) else DataConfig()
+    return saved.tokenizer == data.tokenizer == "bpe" and saved.bpe_size == data.bpe_size
 
 
-def checked_weights(origin: Origin, team: Team) -> StoredTensors:
-    if isinstance(origin, Checkpoint):
-        origin.verify(team, WEIGHTS)
-    return team.one_per_machine_first(origin.weights)
+def _check_fit(tokenizer: Tokenizer, name: str, origin: Origin | None) -> None:
+    if isinstance(origin, Checkpoint) and tokenizer.fingerprint != origin.fingerprints["tokenizer"]:
+        raise UserError(
+            f"data.tokenizer={name} ({tokenizer.size:,} tokens) is not what {origin.label} was trained with "
+            f"(data.tokenizer={origin.config.data.tokenizer}, {origin.tokenizer().size:,} tokens). Leave it unset: "
+            "weights need their own tokenizer, under train.init_from too. To train from scratch, choose a new run.dir."
+        )
+    # No error: a pretrained model may have no tokenizer, or be given one with a few more tokens.
+    with suppress(UserError):
+        if isinstance(origin, Pretrained) and origin.tokenizer().fingerprint != tokenizer.fingerprint:
+            print(f"warning: data.tokenizer={name} is not the tokenizer of {origin.label}.", file=sys.stderr)

@@ -8,7 +8,9 @@ from ..model.huggingface.config import spec_from
 from ..model.huggingface.weights import index_files
 from ..model.stored import StoredTensors
 from .data.tokenizer import HuggingFaceTokenizer, Tokenizer
+from .folder import holds_run
 from .hub import find_file, read_json
+from .team import Team
 
 
 class Pretrained:
@@ -20,14 +22,21 @@ class Pretrained:
         with blaming(self.label):
             config = read_json(name, "config.json")
             if config is None:
-                raise UserError("no config.json is there. Give a model's folder, or its id if the hub is in reach.")
+                advice = "Give a model's folder, or its id if the hub is in reach."
+                of_a_run = " For a run of shardline, use run.dir or train.init_from." * holds_run(Path(name))
+                raise UserError(f"no config.json is there. {advice}{of_a_run}")
             self.spec = replace(spec_from(config), pretrained=name)
         assert self.spec.max_positions
         self.context = self.spec.max_positions
+        folder = Path(name).expanduser()
+        self.identity = str(folder.resolve()) if folder.is_dir() else name
 
     def tokenizer(self) -> Tokenizer:
         with blaming(self.label):
             return HuggingFaceTokenizer.load(self.name)
+
+    def checked_weights(self, team: Team) -> StoredTensors:
+        return team.one_per_machine_first(self.weights)
 
     def weights(self) -> StoredTensors:
         with blaming(self.label):

@@ -1,6 +1,7 @@
 """The life of one rank in training: join the others, find out where the run stands, train, leave."""
 
 import signal
+import uuid
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from .checkpoint.store import Checkpoint, Damaged, remove_partial, set_aside
 from .data.dataset import Data, load_data
 from .job import Job, Progress, check_cpu_compiler, check_memory, checked_layout, make_job
 from .optim.schedule import learning_rate
-from .origin import checked_weights, context_of, origin_of_training, tokenizer_for
+from .origin import context_of, origin_of_training, tokenizer_for
 from .process import catching_stop_signals, exit_code
 from .report.metrics import Metrics, last_recorded
 from .report.reporter import reporting
@@ -57,11 +58,12 @@ def _set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     check_memory(job, world.hardware, BYTES_PER_PARAMETER)
     if own:
         require_same_run(own, job.config, data.fingerprints)
-    weights = own.weights() if own else checked_weights(origin, team) if origin else None
+    weights = own.weights() if own else origin.checked_weights(team) if origin else None
     team.from_leader(lambda: _clear_up(run_dir, damaged))
     context = max(config.data.seq_len, context_of(config, origin) if origin else 0)
     unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
-    return job, data, Start(progress, weights, context, _about_start(job, own, origin and origin.label), unrecorded)
+    run_id, description = own.identity if own else uuid.uuid4().hex, _about_start(job, own, origin and origin.label)
+    return job, data, Start(run_id, progress, weights, context, description, unrecorded)
 
 
 def _unrecorded(run_dir: Path, own: Checkpoint) -> Metrics | None:

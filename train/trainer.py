@@ -33,6 +33,7 @@ MAX_SKIPS_IN_A_ROW = 5
 
 @dataclass(frozen=True)
 class Start:
+    run_id: str
     progress: Progress
     tensors: StoredTensors | None  # weights, and the optimizer's state too if there is progress. None: random weights
     context: int
@@ -60,7 +61,7 @@ class Trainer:
         self.loader = Loader(job.layout, mesh.dp_rank, mesh.device)
         [self.peak_flops] = mesh.sum(torch.tensor([hardware.peak_flops(mesh.device, model.dtype)], device=mesh.device))
 
-        state = {"context": start.context, "fingerprints": data.fingerprints}
+        state = {"run_id": start.run_id, "context": start.context, "fingerprints": data.fingerprints}
         files = data.tokenizer.kept_files() if mesh.is_leader and config.checkpoint.enabled else {}
         self.saver = Saver(job, self.engine, Team(world.timeout), report, state, files)
         self.last_save = time.monotonic()
@@ -158,7 +159,7 @@ class Trainer:
         if self._validates(metrics.step):
             passes = self.loader.validation(self.data.validation, self.config.eval.max_rows)
             metrics.val_loss, _ = evaluate(self.engine.model, passes)
-            if self.sample:
+            if self.sample and math.isfinite(metrics.val_loss):
                 with decoding(self.engine.model) as decoder:
                     metrics.sample = "".join(self.sample.stream(decoder))
         self.report.record(metrics)

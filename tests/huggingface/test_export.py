@@ -12,7 +12,7 @@ from shardline.launch import export
 from shardline.train import export as writer
 
 from ..commands import SMALL, column, in_process, printed_by, shardline, train_here
-from ..families import CONFIGS, their_tokenizer, theirs
+from ..families import CHATML, CONFIGS, small_bpe, their_tokenizer, theirs
 
 TEXTS = ["The first of the texts.", "naïve 文字 007", "And a third,\nof two lines."]
 
@@ -86,7 +86,6 @@ def test_after_training_on_a_grid_transformers_gets_the_loss_that_eval_prints(wo
         ("model.sliding_window=5 model.dropout=0.5", "mistral"),
         ("model.qkv_bias=true", "qwen2"),
         ("model.qk_norm=true data.tokenizer=bpe data.bpe_size=300", "qwen3"),
-        ("model.qkv_bias=true data.tokenizer=bpe data.bpe_size=600", "qwen2"),
         ("model=gpt2 model.heads=4 model.vocab_size=0", "gpt2"),
     ],
 )
@@ -112,6 +111,21 @@ def test_eval_defaults_to_the_runs_own_validation_and_takes_all_of_it(workspace,
     assert "rows of 256" in printed_by(eval_command, capsys, "run.dir=run", "data.seq_len=256")
 
 
+def test_a_config_file_counts_even_where_it_gives_a_default(workspace, saved_model, capsys):
+    Path("mine.yaml").write_text("defaults: [shardline, _self_]\nmodel:\n  sliding_window: null")
+    settings = [f"model.pretrained={saved_model('mistral')}", "data.path=text.txt"]
+    variants = [], ["model.sliding_window=null"], ["-cd", workspace, "-cn", "mine"]
+    windowed, typed, in_a_file = (evaluated(capsys, *settings, *each) for each in variants)
+    assert windowed != typed == in_a_file
+
+
+def test_every_named_template_is_exported(workspace):
+    small_bpe(chat_template={"default": CHATML, "tool_use": "tools" + CHATML}).save_pretrained("tokenizer")
+    train_here("run.dir=run", "data.tokenizer=tokenizer")
+    in_process(export.run, "run.dir=run", "export.dir=out")
+    assert their_tokenizer("out").chat_template == their_tokenizer("tokenizer").chat_template
+
+
 def test_export_can_round_to_bf16(workspace):
     train_here("run.dir=run")
     for dtype in ("null", "bf16"):
@@ -135,7 +149,11 @@ def test_only_an_untouched_export_of_the_same_run_is_replaced(workspace):
             in_process(export.run, *overrides)
         assert before == {path: path.read_bytes() for path in workspace.rglob("*") if path.is_file()}
 
-    refused("run.dir=other", "export.dir=out")
+    Path("run").rename("moved")
+    Path("other").rename("run")
+    refused("run.dir=run", "export.dir=out")
+    Path("run").rename("other")
+    Path("moved").rename("run")
     refused("model.pretrained=out", "export.dir=out")
     for taken in ("run", ".", "text.txt"):
         refused("run.dir=run", f"export.dir={taken}")
@@ -143,9 +161,16 @@ def test_only_an_untouched_export_of_the_same_run_is_replaced(workspace):
     refused("run.dir=run", "export.dir=out")
 
 
-def test_a_model_that_transformers_cannot_run_is_refused(workspace):
-    train_here("run.dir=run", "model.norm=layer")
-    with pytest.raises(SystemExit, match=r"The nearest, llama, has no model\.norm=layer"):
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ("model.norm=layer", r"The nearest, llama, has no model\.norm=layer"),
+        ("model.qkv_bias=true data.tokenizer=bpe data.bpe_size=900", "AutoTokenizer would cut text into other tokens"),
+    ],
+)
+def test_a_model_that_transformers_would_run_differently_is_refused(workspace, settings, message):
+    train_here("run.dir=run", *settings.split())
+    with pytest.raises(SystemExit, match=message):
         in_process(export.run, "run.dir=run", "export.dir=out")
     assert not list(workspace.glob("*out*"))
 

@@ -14,7 +14,7 @@ from shardline.train import continuation
 from shardline.train.data.dataset import make_tokenizer
 
 from ..commands import column, compose, in_process, printed_by, train_here
-from ..families import their_tokenizer, theirs
+from ..families import sentencepiece, their_tokenizer, theirs
 from ..parallel.harness import Case, build_engine
 from ..parallel.test_equivalence import MQA, NINE_HEADS
 from ..samples import GPT2, plain_model
@@ -129,6 +129,16 @@ def test_text_streams_in_whole_characters_up_to_its_end(monkeypatch, overrides, 
     monkeypatch.setattr(continuation, "generate", lambda *_: (token for token in written))
     stream = continuation.Continuation(make_tokenizer(config.data), config.generate, context=99).stream(None)
     assert list(filter(None, stream)) == expected
+
+
+@pytest.mark.parametrize("prompt, reply", [("a b:\n", "😀 a"), ("a 日本", "語"), ("a 日本語", "です\n😀"), ("a", " b")])
+def test_with_byte_tokens_and_marked_spaces_too(workspace, monkeypatch, prompt, reply):
+    sentencepiece().save_pretrained("pieces")
+    config = compose("data.tokenizer=pieces", f"generate.prompt={prompt}")
+    writer = continuation.Continuation(tokenizer := make_tokenizer(config.data), config.generate, context=99)
+    written = tokenizer.encode([prompt + reply])[0][len(tokenizer.encode([prompt])[0]) :].tolist()
+    monkeypatch.setattr(continuation, "generate", lambda *_: (token for token in written))
+    assert "".join(writer.stream(None)) == reply
 
 
 def test_a_turn_ends_at_the_templates_token_too(saved_model):

@@ -36,6 +36,7 @@ class Damaged(UserError):
 class Checkpoint:
     folder: Path
     label: str  # the setting that named it
+    identity: str  # of the run, wherever its folder goes
     progress: Progress
     config: Config
     context: int
@@ -53,6 +54,10 @@ class Checkpoint:
     def weights(self) -> StoredTensors:
         """And the optimizer's state, under names such as `momentum/NAME`."""
         return stored_tensors(self.folder, json.loads((self.folder / INDEX).read_bytes()))
+
+    def checked_weights(self, team: Team) -> StoredTensors:
+        self.verify(team, WEIGHTS)
+        return self.weights()
 
     def verify(self, team: Team, prefix: str = "") -> None:
         """The tensors' files, shared out among the ranks. The others were checked on opening."""
@@ -74,7 +79,9 @@ def open_checkpoint(key: str, run_dir: str | Path, step: int | None = None) -> C
     label, run_dir = f"{key}={run_dir}", Path(run_dir).expanduser()
     steps = saved_steps(run_dir)
     if not steps:
-        raise UserError(f"{label} holds no checkpoint. Give the run.dir of a run that has saved one.")
+        hint = " Name the step with checkpoint.step." * (run_dir / STATE).exists()
+        hint += " For a Hugging Face folder, use model.pretrained." * (run_dir / "config.json").exists()
+        raise UserError(f"{label} holds no checkpoint. Give the run.dir of a run that has saved one.{hint}")
     if step is not None and step not in steps:
         raise UserError(f"{run_dir} has no checkpoint at step {step}. Choose checkpoint.step from: {listing(steps)}.")
     folder = step_folder(run_dir, step or steps[-1])
@@ -91,7 +98,15 @@ def open_checkpoint(key: str, run_dir: str | Path, step: int | None = None) -> C
     _verify(folder, checksums, [name for name in state["files"] if name not in checksums])
     progress, config = Progress(**state["progress"]), config_from(state["config"])
     return Checkpoint(
-        folder, label, progress, config, state["context"], state["fingerprints"], state["metrics"], checksums
+        folder,
+        label,
+        state["run_id"],
+        progress,
+        config,
+        state["context"],
+        state["fingerprints"],
+        state["metrics"],
+        checksums,
     )
 
 

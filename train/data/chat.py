@@ -69,11 +69,11 @@ class Chat:
         self.special = _any_of([token.content for token in self.added.values() if token.special])
         self._frame = lru_cache(maxsize=256)(self._render_frame)
 
-        with blaming("data.chat_template"):
-            probe = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}])
-            if PLACEHOLDER not in probe:
-                raise UserError("it does not show the `content` of the assistant's `messages`.")
-        self.ending, self.end_token = self._ending_in(probe.partition(PLACEHOLDER)[2])
+        last = self._frame(("user", "assistant")) or self._frame(("system", "user", "assistant"))
+        if len(last) < 2:
+            self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}])  # to say why
+            raise UserError("the chat template shows no `content` of `messages`. Set data.chat_template.")
+        self.ending, self.end_token = self._ending_in(last[-1])
         # Some templates close an earlier reply with another token than the last.
         earlier = [self._ending_in(after) for after in self._frame(("user", "assistant") * 2)[2:3]]
         self.endings = [self.ending, *(text for text, token in earlier if None not in (token, self.end_token))]
@@ -185,7 +185,8 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
     """Every token that ends a document or a turn."""
     given = tokenizer.generation.get("eos_token_id")
     ends = [tokenizer.eos, *(given if isinstance(given, list) else [given])]
-    ends.append(Chat(tokenizer).end_token if tokenizer.chat_template else None)
+    with suppress(UserError):  # without a template that works, there are no turns
+        ends.append(Chat(tokenizer).end_token if tokenizer.chat_template else None)
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 

@@ -69,7 +69,10 @@ class Encoder:
         if isinstance(item, Conversation):
             return self.chat.encode(item)
         # Apart, because a prompt is tokenised alone when the model is used.
-        prompt, response = self.tokenizer.encode([item.prompt, item.response])
+        prompt, response, newline = self.tokenizer.encode([item.prompt, "\n" + item.response, "\n"])
+        # Behind a newline, because SentencePiece would put a space before the response, as at the start of a text.
+        apart = np.array_equal(response[: len(newline)], newline)
+        response = response[len(newline) :] if apart else self.tokenizer.encode([item.response])[0]
         prompt = np.concatenate(self._framed(prompt, first=True, last=False))
         tokens = np.concatenate([prompt, *self._framed(response, first=False, last=True)])
         return tokens, np.arange(len(tokens)) >= len(prompt)

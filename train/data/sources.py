@@ -132,7 +132,7 @@ def files_of_split(data_set: str, settings: SourceConfig, revision: str | None =
         splits = datasets.load_dataset_builder(data_set, settings.config, revision=revision).config.data_files or {}
     if settings.split not in splits:
         raise UserError(f"it has no split {settings.split}. Choose from: {listing(splits)}.")
-    return list(splits[settings.split])
+    return list(splits[str(settings.split)])
 
 
 def data_files(paths: list[Path]) -> list[Path]:

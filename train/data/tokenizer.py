@@ -44,10 +44,12 @@ class Tokenizer(ABC):
 
     def files(self) -> dict[str, bytes]:
         """Those of a folder that AutoTokenizer loads."""
-        self.huggingface.chat_template = self.chat_template
+        named = self.huggingface.chat_template  # a tokenizer may have several, for tools and the like
+        if not (isinstance(named, dict) and named.get("default") == self.chat_template):
+            self.huggingface.chat_template = self.chat_template
         with tempfile.TemporaryDirectory() as folder:
             self.huggingface.save_pretrained(folder)
-            files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+            files = {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*.*")}
         config = json.loads(files["tokenizer_config.json"])
         if config["tokenizer_class"] == "TokenizersBackend":
             config["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that transformers 4 knows too

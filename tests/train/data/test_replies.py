@@ -10,7 +10,7 @@ from tokenizers import AddedToken, processors
 
 from shardline.model.errors import UserError
 
-from ...families import CHATML, small_bpe, their_tokenizer
+from ...families import CHATML, sentencepiece, small_bpe, their_tokenizer
 from .helpers import EOS, corpus_of, data_of, everything, jsonl, targets_in, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -131,6 +131,18 @@ def test_a_pair_is_joined_as_it_is_unless_there_is_a_template(bpe):
     assert replies_in(corpus_of(tokenizer=bpe, chat_template=CHATML)) == ["12<|im_end|>"]
 
 
+def test_sentencepiece_adds_no_space_between_them():
+    sentencepiece().save_pretrained("pieces")
+    corpus = corpus_of({"a.jsonl": jsonl({"prompt": "0+2=", "completion": "2"})}, tokenizer="pieces")
+    assert corpus.tokenizer().decode(corpus.tokens.tolist()) == "0+2=2"
+
+
+def test_a_template_may_insist_on_a_system_message():
+    template = "{{ raise_exception('no system') if messages[0].role != 'system' else '' }}" + CHATML
+    row = {"messages": [{"role": "system", "content": "s"}, *chat("a", "b")]}
+    assert replies_in(corpus_of({"a.jsonl": jsonl(row)}, chat_template=template)) == ["b<|im_end|><|endoftext|>"]
+
+
 def test_a_prompt_of_messages_is_not_learnt():
     row = {"prompt": chat(*"abc"), "completion": chat(*"_d")[1:]}
     assert replies_in(corpus_of({"a.jsonl": jsonl(row)}, chat_template="plain")) == ["d<|endoftext|>"]
@@ -156,7 +168,7 @@ def test_a_template_comes_from_a_file_or_another_model(saved_model):
     [
         ([{"messages": chat("a", "b")}], None, "no chat template.*data.chat_template=plain"),
         ([{"messages": chat("a", "b")}], "missing.jinja", "data.chat_template=missing.jinja: cannot be read"),
-        ([{"messages": chat("a", "b")}], "{% for %}", "data.chat_template: the chat template fails"),
+        ([{"messages": chat("a", "b")}], "{% for %}", "the chat template fails"),
         ([{"messages": [{"from": "gpt", "value": "b"}]}], "plain", "line 1: .* has the fields 'from', 'value'"),
         ([{"messages": [{"role": "gpt", "content": "b"}]}], "plain", "line 1: .* role 'gpt'"),
         ([{"messages": chat("a")}], "plain", "nothing to learn"),
