@@ -18,7 +18,7 @@ import psutil
 from .runner import LOCAL_ONLY, read_metrics
 
 TOLERANCE = 1e-4
-STEPS_PER_LIFE = 5  # at most
+STEPS_PER_LIFE = 8  # at most
 SETTINGS = "model.dim=64 model.layers=3 model.ffn_dim=160 model.tie_embeddings=true data.seq_len=48 train.batch_size=12"
 SETTINGS += (
     " train.precision=fp32 train.compile=false train.device=cpu checkpoint.every=2 eval.every=10 eval.max_rows=6"
@@ -60,7 +60,7 @@ class Life:
             time.sleep(rng.uniform(0, 2))
         else:
             self.wait_for(lambda: "  run  " in self.log.read_text())
-            target = self.steps() + rng.randint(1, STEPS_PER_LIFE - 2)
+            target = self.steps() + rng.randint(3, STEPS_PER_LIFE - 1)
             self.wait_for(lambda: self.steps() >= target)
             if rng.random() < 0.4:
                 self.wait_for(self.is_saving)

@@ -31,7 +31,7 @@ class Preset:
 PRESETS = {
     "cpu": Preset(
         Shape(dim=128, layers=4, heads=4, kv_heads=2, ffn_dim=384, vocab_size=1024, seq_len=128, rows=16),
-        layout="dp2", steps=300, val_rows=256, first_lr={"adamw": 3e-3, "muon": 1.2e-2},
+        layout="dp2", steps=300, val_rows=256, first_lr={"adamw": 3e-3, "muon": 2.4e-2},
     ),
     "cuda": Preset(
         Shape(dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=8192, seq_len=1024, rows=32),
@@ -41,7 +41,7 @@ PRESETS = {
 BASELINE = "transformers-adamw"
 CONTENDERS = [BASELINE, "shardline-muon", "shardline-adamw", "transformers-muon"]
 LENGTHS = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4]  # of a schedule, as fractions of the baseline's
-SWEEP_LENGTH = {"adamw": 1.0, "muon": 0.5}  # near where each is expected to reach the target
+SWEEP_LENGTH = {"adamw": 1.0, "muon": 0.35}  # near where each is expected to reach the target
 MAX_SWEEP_MOVES = 4
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..conf.convert import DEFAULTS, SAVED_HEADER, flatten
+from ..conf.inherit import stated
 from ..conf.schema import Config, MixedSource
 from ..model.errors import UserError
 
@@ -39,6 +40,8 @@ def default_run_dir(config: Config) -> str:
         for source in deciding.get("data.mix", ())
     ]
     start = config.train.init_from or config.model.pretrained
+    if start:  # where a setting at its default value may still overrule that of the given weights
+        deciding |= {f"model.{key}": asdict(config.model)[key] for key in stated("model")}
     step = config.train.init_from and config.checkpoint.step
     digest = hashlib.sha256(json.dumps([deciding, step], sort_keys=True).encode()).hexdigest()[:10]
     name = re.sub(r"[^\w-]+", "-", Path(start).name)[:40].strip("-") if start else ""

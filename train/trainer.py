@@ -4,13 +4,11 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from ..model.errors import UserError
 from ..model.initialise import initialise
-from ..model.stored import StoredTensors
 from ..parallel.decoder import decoding
 from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
@@ -25,20 +23,11 @@ from .job import Job, Progress
 from .optim.schedule import learning_rate
 from .report.metrics import Metrics
 from .report.reporter import Reporter
+from .start import Start
 from .team import Team
 from .world import World
 
 MAX_SKIPS_IN_A_ROW = 5
-
-
-@dataclass(frozen=True)
-class Start:
-    run_id: str
-    progress: Progress
-    tensors: StoredTensors | None  # weights, and the optimizer's state too if there is progress. None: random weights
-    context: int
-    description: str
-    unrecorded: Metrics | None  # of the saved step, if the job was killed before it had validated and recorded it
 
 
 class Trainer:

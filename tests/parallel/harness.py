@@ -125,6 +125,8 @@ def train_plain(case):
     by_muon = [name for name, p in parameters.items() if optimizer == "muon" and p.ndim == 2 and "blocks" in name]
     by_adamw = [p for name, p in parameters.items() if name not in by_muon]
     groups = [{"params": [p], "weight_decay": 0.1 if p.ndim == 2 else 0} for p in by_adamw]
+    if by_muon and not case.spec.tie_embeddings:
+        groups[0] |= {"lr": 4 * LR, "weight_decay": 0.1 / 4}  # the embedding
     adamw = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95))
     momenta = {name: torch.zeros_like(parameters[name]) for name in by_muon}
 
@@ -145,7 +147,8 @@ def train_plain(case):
         adamw.step()
         for name, momentum in momenta.items():
             weight, gradient = parameters[name].data, parameters[name].grad
-            ahead = gradient.lerp(momentum.lerp_(gradient, 0.05), 0.95)
+            beta = 0.7 + 0.25 * (step + 1) / 300
+            ahead = gradient + beta * momentum.mul_(beta).add_(gradient)
             weight *= 1 - LR * 0.1
             for piece, matrix in place(pieces[name], weight):
                 matrix -= LR * 0.2 * max(piece.shape) ** 0.5 * orthogonalise(piece.in_stored(ahead)[None])[0]

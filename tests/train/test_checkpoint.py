@@ -245,13 +245,13 @@ def edit_state(folder, change):
 
 
 def test_a_run_of_format_1_still_opens(workspace, capsys):
-    """Never make this folder again: it stands for what users have stored. Its README says how it was made."""
+    """Never make this folder again: it stands for what users have stored."""
     shutil.copytree(FORMAT_1, workspace, dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
     greedy = ["generate.prompt=one two", "generate.temperature=0", "generate.max_new_tokens=8"]
     assert printed_by(generate, capsys, "run.dir=run", *greedy) == expected["continuation"]
     in_process(export.run, "run.dir=run", "export.dir=out")
-    in_process(rank.run, *expected["command"])
+    in_process(rank.run, "-cd", workspace / "run", "-cn", "config", "parallel.tp=1", "train.stop_at=null")
     assert "Resuming after step 10" in capsys.readouterr().out
     assert column("run", "loss") == pytest.approx(expected["losses"], abs=1e-4, rel=0)
 

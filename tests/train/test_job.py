@@ -6,7 +6,7 @@ from shardline.train.folder import default_run_dir
 from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
 
-from ..commands import compose
+from ..commands import compose, in_process
 
 H100 = Hardware("cuda", fast_bf16=True, has_fp8=True, memory_per_rank=79 * 2**30)
 OLD_CPU = Hardware("cpu", fast_bf16=False, has_fp8=False, memory_per_rank=8 * 2**30)
@@ -34,7 +34,7 @@ def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
     assert (layout.zero, layout.micro_batch_size, layout.recompute) == expected
 
 
-@pytest.mark.parametrize("optimizer, rates", [("muon", [1e-2, 3.1e-4]), ("adamw", [3e-3, 3e-4])])
+@pytest.mark.parametrize("optimizer, rates", [("muon", [2e-2, 3.1e-4]), ("adamw", [3e-3, 3e-4])])
 def test_the_default_learning_rate_falls_with_width(optimizer, rates):
     jobs = (job_for(H100, 1, f"optim={optimizer}", f"model={model}") for model in ("tiny", "llama3_8b"))
     assert [job.config.optim.lr for job in jobs] == rates
@@ -62,8 +62,11 @@ def test_settings_that_decide_the_result_change_the_default_run_dir(override):
     assert default_run_dir(compose(override)) != default_run_dir(compose())
 
 
-def test_so_does_the_step_that_a_run_starts_from():
-    assert len({default_run_dir(compose("train.init_from=a", f"checkpoint.step={step}")) for step in (1, 2)}) == 2
+def test_so_do_the_weights_that_a_run_starts_from():
+    names = set()
+    for override in ("checkpoint.step=1", "checkpoint.step=2", "train.seed=0", "model.sliding_window=null"):
+        in_process(lambda config: names.add(default_run_dir(config)), "train.init_from=a", override)
+    assert len(names) == 4
 
 
 @pytest.mark.parametrize("override", ["parallel.tp=2", "train.stop_at=5", "train.compile=false", "wandb.project=x"])

@@ -32,7 +32,7 @@ def muon_steps(device):
         engine.compute_gradients(microbatches(engine, case, step))
         theirs.grad = piece.in_stored(shard.gradient).clone() / (step + 1)
         muon.step()
-        engine.optimizers[0].step(0.01, 1 / (step + 1), step)
+        engine.optimizers[0].step(0.01, 1 / (step + 1), updates=300 + step)  # torch has no warm-up of the momentum
         for each in engine.model.shards:
             each.parameter.grad = None
     return relative_error(piece.in_stored(shard.weight) - start, theirs.detach() - start)

@@ -7,12 +7,12 @@ from ...conf.schema import AUTO, DataConfig
 from ...model.errors import blaming
 from .bpe import train_bpe
 from .cache import Cache
-from .chat import find_template
 from .corpus import Corpus
 from .locate import training_sources, validation_source
 from .mixture import Mixture
 from .prepare import prepare
 from .rows import ExampleRows, Rows, held_out_from, rows_of
+from .templates import find_template
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
 

@@ -19,6 +19,7 @@ from .chat import Chat
 from .corpus import Encoded
 from .documents import Conversation, Document, LongText, Pair
 from .passages import PASSAGE, Passage, passages_of
+from .replies import encode_conversation
 from .tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
@@ -67,7 +68,7 @@ class Encoder:
             messages = [{"role": "user", "content": item.prompt}, {"role": "assistant", "content": item.response}]
             item = Conversation(messages, replies=[1], where=item.where)
         if isinstance(item, Conversation):
-            return self.chat.encode(item)
+            return encode_conversation(self.chat, item)
         # Apart, because a prompt is tokenised alone when the model is used.
         prompt, response, newline = self.tokenizer.encode([item.prompt, "\n" + item.response, "\n"])
         # Behind a newline, because SentencePiece would put a space before the response, as at the start of a text.

@@ -8,8 +8,10 @@ from ...parallel.shards import Shard
 
 
 class AdamW:
-    def __init__(self, shards: list[Shard], config: OptimConfig) -> None:
+    def __init__(self, shards: list[Shard], config: OptimConfig, lr_factor: float = 1.0) -> None:
+        """`lr_factor` leaves the decay per step as it is."""
         self.config = config
+        self.lr_factor = lr_factor
         self.shards = [shard for shard in shards if shard.weight.numel()]
         self.state = {
             kind: {shard: torch.zeros_like(shard.weight) for shard in self.shards} for kind in ("exp_avg", "exp_avg_sq")
@@ -32,11 +34,11 @@ class AdamW:
                 # The kernel divides by this as it reads, which saves a pass over the gradients.
                 grad_scale=torch.full((), 1 / gradient_scale, device=device),
                 fused=True,
-                lr=lr,
+                lr=lr * self.lr_factor,
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
                 eps=self.config.eps,
-                weight_decay=weight_decay,
+                weight_decay=weight_decay / self.lr_factor,
                 amsgrad=False,
                 maximize=False,
             )

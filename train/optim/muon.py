@@ -12,6 +12,7 @@ from ...conf.schema import OptimConfig
 from ...parallel.matrices import MatrixExchange
 from ...parallel.mesh import Mesh
 from ...parallel.shards import Shard
+from .schedule import momentum_at
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -38,7 +39,7 @@ class Muon:
         self.exchange = MatrixExchange(shards, mesh)
 
     def step(self, lr: float, gradient_scale: float, updates: int) -> None:
-        beta = self.config.momentum
+        beta = momentum_at(self.config, updates)
         for shard, momentum in self.state["momentum"].items():
             momentum.mul_(beta).add_(shard.gradient, alpha=gradient_scale)
             # Nesterov's look-ahead overwrites the gradient. Its scale does not matter: orthogonalising removes it.

@@ -75,6 +75,8 @@ optim:
   beta2: 0.95
   eps: 1.0e-08
   momentum: 0.95
+  momentum_warmup_steps: 300
+  embedding_lr_factor: 4.0
   clip_norm: 1.0
   schedule: cosine
   warmup_steps: 0

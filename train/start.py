@@ -1,0 +1,83 @@
+"""Where a job starts: its checkpoint or given weights, its data, and every check that needs them."""
+
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..conf.schema import Config
+from ..model.stored import StoredTensors
+from . import folder
+from .checkpoint.resume import changed_settings, newest_usable, require_same_run
+from .checkpoint.store import Checkpoint, Damaged, remove_partial, set_aside
+from .data.dataset import Data, load_data
+from .job import Job, Progress, check_cpu_compiler, check_memory, checked_layout, make_job
+from .optim.schedule import learning_rate
+from .origin import context_of, origin_of_training, tokenizer_for
+from .report.metrics import Metrics, last_recorded
+from .world import World
+
+BYTES_PER_PARAMETER = 12  # at the least: a weight, its gradient and one moment
+
+
+@dataclass(frozen=True)
+class Start:
+    run_id: str
+    progress: Progress
+    tensors: StoredTensors | None  # weights, and the optimizer's state too if there is progress. None: random weights
+    context: int
+    description: str
+    unrecorded: Metrics | None  # of the saved step, if the job was killed before it had validated and recorded it
+
+
+def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
+    """Checks everything, and changes the run folder only once the job is accepted."""
+    team, run_dir = world.team, Path(given.run.dir or "")
+    own, damaged = newest_usable(run_dir, team)
+    if not own:
+        team.from_leader(lambda: folder.require_nothing_to_lose(run_dir))
+    config, origin = team.from_leader(lambda: origin_of_training(given, own))  # a live run's newest step changes
+    layout = checked_layout(config, team.size)
+    if config.train.compile and world.device.type == "cpu":
+        check_cpu_compiler()
+
+    tokenizer = tokenizer_for(config, origin)
+    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer))
+    progress = own.progress if own else Progress()
+    job = team.from_leader(
+        lambda: make_job(config, layout, world.hardware, tokenizer.size, len(data.training), progress)
+    )
+    check_memory(job, world.hardware, BYTES_PER_PARAMETER)
+    if own:
+        require_same_run(own, job.config, data.fingerprints)
+    weights = own.weights() if own else origin.checked_weights(team) if origin else None
+    team.from_leader(lambda: _clear_up(run_dir, damaged))
+    context = max(config.data.seq_len, context_of(config, origin) if origin else 0)
+    unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
+    run_id, description = own.identity if own else uuid.uuid4().hex, _about_start(job, own, origin and origin.label)
+    return job, data, Start(run_id, progress, weights, context, description, unrecorded)
+
+
+def _unrecorded(run_dir: Path, own: Checkpoint) -> Metrics | None:
+    step = own.progress.step
+    recorded = last_recorded(run_dir / folder.METRICS, step)
+    if recorded < step - 1:
+        print(f"warning: {run_dir / folder.METRICS} has lost steps {recorded + 1} to {step - 1}.", flush=True)
+    return Metrics.of(own.metrics) if recorded < step else None
+
+
+def _clear_up(run_dir: Path, damaged: list[Damaged]) -> None:
+    for checkpoint, fault in (error.args for error in damaged):
+        moved = set_aside(checkpoint, "damaged")
+        print(f"warning: {checkpoint} is damaged: {fault}. It is set aside as {moved.name}.", flush=True)
+    remove_partial(run_dir)
+
+
+def _about_start(job: Job, own: Checkpoint | None, origin: str | None) -> str:
+    if not own:
+        return f"Starting from {origin or 'random weights'}, with model.dropout={job.config.model.dropout}."
+    step = own.progress.step
+    next_rate = learning_rate(job.config.optim, min(step + 1, job.steps), job.steps)
+    return (
+        f"Resuming after step {step}, at a learning rate of {next_rate:.3g}. "
+        f"Changed settings: {changed_settings(own.config, job.config) or 'none'}."
+    )
