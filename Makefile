@@ -16,7 +16,7 @@ train: install
 	$(BIN)/shardline train model=tiny parallel.tp=2 parallel.pp=2 parallel.dp=1 $(DEMO) \
 		train.device=$$($(BIN)/python -c '$(DEMO_DEVICE)')
 	@echo "A sample, after the prompt 'The ':"
-	@$(BIN)/shardline generate $(DEMO) generate.prompt="The "
+	@$(BIN)/shardline generate $(DEMO) generate.prompt="The " generate.max_new_tokens=250
 
 test: install
 	$(BIN)/pytest
@@ -33,3 +33,6 @@ lint: install
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m bench.throughput --allocator
 	.venv-bench/bin/python -m bench.time_to_loss
+	.venv-bench/bin/python -m bench.generation
+	.venv-bench/bin/python -m bench.data
+	.venv-bench/bin/python -m bench.saving

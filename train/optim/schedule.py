@@ -9,9 +9,12 @@ FINE_TUNING_DIVISOR = 15  # which gives the customary 2e-5 at Llama's size
 
 
 def default_learning_rate(optimizer: str, dim: int, fine_tuning: bool) -> float:
-    """From about the best rate that we measured at dim 128, down to Llama's 3e-4 at 4,096."""
+    """From about the best rate that we measured at dim 128, down to Llama's 3e-4 at 4,096.
+
+    Narrower models get no more: training would be so unstable that rounding grows, and layouts drift apart.
+    """
     narrow_rate, power = {"adamw": (3e-3, 2 / 3), "muon": (2e-2, 1.2)}[optimizer]
-    return float(f"{narrow_rate * (128 / dim) ** power / (FINE_TUNING_DIVISOR if fine_tuning else 1):.2g}")
+    return float(f"{narrow_rate * (128 / max(dim, 128)) ** power / (FINE_TUNING_DIVISOR if fine_tuning else 1):.2g}")
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("workspace")
 def in_the_manner_of(kind):
     if kind == "gpt2":
         return small_bpe()
-    backend = Tokenizer(models.Unigram() if kind == "t5" else models.BPE(unk_token="<unk>"))
+    backend = Tokenizer(models.BPE(unk_token="<unk>"))
     if kind == "llama2":  # marks the start of a text, and splits no words
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     elif kind == "t5":
@@ -33,9 +33,10 @@ def in_the_manner_of(kind):
         backend.pre_tokenizer = pre_tokenizers.Metaspace()
     else:
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}{1,3}|\s*\n|\s+(?!\S)|\S"), "isolated")
-    options = {"vocab_size": 500, "special_tokens": ["</s>", "<unk>"], "show_progress": False}
-    trainer = trainers.UnigramTrainer(unk_token="<unk>", **options) if kind == "t5" else trainers.BpeTrainer(**options)
+    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=["</s>", "<unk>"], show_progress=False)
     backend.train_from_iterator([*topics["specialnames"].splitlines(True), "文字化け" * 9, "1234567890" * 9], trainer)
+    if kind == "t5":  # from that vocabulary, because the Unigram trainer gives another each time
+        backend.model = models.Unigram([(backend.id_to_token(rank), -5 - rank / 99) for rank in range(500)], unk_id=1)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
