@@ -32,11 +32,16 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 def encode(rows):
     if "text" in rows:
         return tokenizer(rows["text"], return_attention_mask=False)
-    return {"input_ids": tokenizer.apply_chat_template(rows["messages"])["input_ids"]}
+    masks = {"chat_template": sys.argv[4], "return_assistant_tokens_mask": True} if sys.argv[4:] else {}
+    return tokenizer.apply_chat_template(rows["messages"], tokenizer_kwargs={"return_attention_mask": False}, **masks)
 start = time.perf_counter()
 rows = datasets.load_dataset("json", data_files=sys.argv[2], split="train", cache_dir=sys.argv[3])
 rows.map(encode, batched=True, num_proc=len(os.sched_getaffinity(0)), remove_columns=rows.column_names)
 print(time.perf_counter() - start)"""
+# transformers finds the replies only in a template that marks them.
+MARKED_CHATML = """{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}\
+{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}\
+{{ '\n' }}{% endfor %}"""
 PREPARE = """import sys, time
 from shardline.launch import cli, prepare
 load_data = prepare.load_data
@@ -98,6 +103,8 @@ def preparation(folder: Path, tokenizer: str, megabytes: int, small: bool) -> It
     for file in ["rows.jsonl", "chat.jsonl"][: 1 + small]:
         contenders.append((file, "shardline", [*ours, f"data.path={folder / file}"]))
         contenders.append((file, "datasets.map", ["-c", DATASETS_MAP, tokenizer, folder / file, cache]))
+    if small:
+        contenders.append(("chat.jsonl", "datasets.map, with targets", [*contenders[-1][2], MARKED_CHATML]))
     for file, name, command in contenders:
         runs = []
         for _ in range(3 if small else 1):

@@ -13,7 +13,6 @@ from unittest import mock
 import torch.distributed.checkpoint as dcp
 
 from shardline.conf.entry import run_command
-from shardline.model.parameters import Placed
 from shardline.train import rank
 from shardline.train.checkpoint.saver import Saver
 
@@ -26,14 +25,15 @@ in_the_background = Saver.start
 
 def blocking(saver: Saver, *arguments: Any) -> None:
     in_the_background(saver, *arguments)
-    saver.judge(healthy=True)
-    saver.wait()
+    saver.judge(loss=0.0)
+    saver.wait(must_succeed=True)
 
 
-def with_torch(saver: Saver, weights: Placed, optimizer: Placed, *_: Any) -> None:
+def with_torch(saver: Saver, *_: Any) -> None:
     """As torchtitan saves by default. This computes no checksums, and leaves old checkpoints."""
     folder = tempfile.mkdtemp(dir=saver.job.dir)
-    dcp.save({piece.name: values for piece, values in (*weights, *optimizer)}, checkpoint_id=folder)
+    state = *saver.engine.model.weights(), *saver.engine.optimizer_state()
+    dcp.save({piece.name: values for piece, values in state}, checkpoint_id=folder)
 
 
 def measure(start: Any, settings: list[str], every: int, saves: int) -> dict[str, float]:
@@ -52,7 +52,6 @@ def measure(start: Any, settings: list[str], every: int, saves: int) -> dict[str
     after = [sum(seconds[first : first + every]) - every * undisturbed for first in range(every, len(steps), every)]
     return {
         "stall s": statistics.median(stalls),
-        "first stall s": stalls[0],
         "later steps slowed by s": statistics.median(after),
     }
 

@@ -4,9 +4,8 @@ Few templates mark their replies, and some rewrite earlier turns. So a reply is 
 again with a placeholder for it: what differs is the reply.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from itertools import accumulate, chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,13 @@ def encode_conversation(chat: Chat, conversation: Conversation) -> tuple[np.ndar
         text, spans = _find_replies(chat, conversation)
     encoding = chat.encode(text[: spans[-1][1]])
     # If no token closes a reply, an EOS must teach the model to stop.
-    ids, offsets = encoding.ids + [chat.tokenizer.eos] * (chat.end_token is None), encoding.offsets
-    targets = np.arange(len(ids)) >= len(offsets)
+    ids, tokens = encoding.ids + [chat.tokenizer.eos] * (chat.end_token is None), range(len(encoding))
+    targets, chars = np.arange(len(ids)) >= len(tokens), encoding.token_to_chars
     for start, stop in spans:
-        first = bisect_right(offsets, start, key=itemgetter(1))
+        first = bisect_left(tokens, start + 1, key=lambda token: chars(token)[1])
         # A header's token may have swallowed the whitespace that a reply starts with.
-        first += first < len(offsets) and offsets[first][0] < start and ids[first] in chat.added
-        targets[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
+        first += first < len(tokens) and chars(first)[0] < start and ids[first] in chat.added
+        targets[first : bisect_left(tokens, stop, key=lambda token: chars(token)[0])] = True
     return np.array(ids, np.uint32), targets
 
 
