@@ -21,20 +21,22 @@ from ..samples import GPT2, plain_model
 
 GREEDY = ["generate.temperature=0", "generate.max_new_tokens=64"]
 PROMPT = "A class can implement certain operations that are invoked by special syntax"
+PROMPTS = [PROMPT, "One", "naïve 007", "Why not?"]
 
 
-def check_greedy(folder, capsys, chat=False):
-    tokenizer, messages = their_tokenizer(folder), [{"role": "user", "content": PROMPT}]
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) if chat else PROMPT
+def check_greedy(folder, capsys, chat=False, asked=PROMPT):
+    tokenizer, messages = their_tokenizer(folder), [{"role": "user", "content": asked}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) if chat else asked
     prompt, model = tokenizer(text, return_tensors="pt"), theirs(folder)
     unused = list(range(len(tokenizer), model.config.vocab_size)) or None
-    expected = model.generate(**prompt, do_sample=False, max_new_tokens=64, suppress_tokens=unused)
+    ends = [0, 2] if tokenizer.chat_template else tokenizer.eos_token_id  # in the random models, 2 ends a turn
+    expected = model.generate(**prompt, do_sample=False, max_new_tokens=64, suppress_tokens=unused, eos_token_id=ends)
     expected = expected[0, prompt.input_ids.shape[1] :].tolist()
 
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardline.model.generate.draw", lambda *args: seen.append(draw(*args)) or seen[-1])
-        settings = [f"model.pretrained={folder}", f"generate.prompt={PROMPT}", f"generate.chat={chat}", *GREEDY]
+        settings = [f"model.pretrained={folder}", f"generate.prompt={asked}", f"generate.chat={chat}", *GREEDY]
         printed = printed_by(command, capsys, *settings)
     assert seen == expected
     assert printed == continuation.printable(tokenizer.decode(expected, skip_special_tokens=True)) + "\n"
@@ -43,7 +45,8 @@ def check_greedy(folder, capsys, chat=False):
 
 @pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3", "gpt2"])
 def test_greedy_tokens_are_those_of_transformers(saved_model, capsys, name):
-    assert check_greedy(saved_model(name), capsys) > 40
+    # A random model may end a text at any token.
+    assert max(check_greedy(saved_model(name), capsys, asked=asked) for asked in PROMPTS) > 40
 
 
 @pytest.mark.hub
@@ -53,7 +56,7 @@ def test_with_real_weights_too(download, capsys, name):
 
 
 def test_and_through_the_chat_template(saved_model, capsys):
-    assert check_greedy(saved_model("llama3"), capsys, chat=True) > 10
+    assert max(check_greedy(saved_model("llama3"), capsys, chat=True, asked=asked) for asked in PROMPTS) > 10
 
 
 @pytest.mark.parametrize("top_k, top_p", [(None, 1.0), (3, 1.0), (None, 0.6), (5, 0.9), (1, 1.0), (99, 0.01)])
