@@ -36,24 +36,23 @@ def start_ranks(module: str, config: Config, ranks: int) -> int:
     with catching_stop_signals(then=_pass_on) as signals:
         codes = _torchrun(module, config, ranks)
     signals += [number for number in STOP_SIGNALS if exit_code(number) in codes.values()]
-    killed = {rank: -code for rank, code in codes.items() if code < 0 and -code not in signals}
-    # Once a rank has failed, torchrun ends the others by SIGTERM.
-    if any(number != signal.SIGTERM for number in killed.values()) or not (
-        signals or max(codes.values(), default=0) > 0
-    ):
-        _explain_deaths(killed, layout)
+    _explain_deaths(codes, signals, layout)
     if signals:
-        sys.exit(1 if 1 in codes.values() else exit_code(signals[0]))
+        sys.exit(1 if 1 in codes.values() else exit_code(signals[0]))  # 1: the save has failed
     return max(codes.values(), default=0)
 
 
-def _explain_deaths(killed: dict[int, int], layout: Layout) -> None:
-    for rank, number in sorted(killed.items(), key=lambda death: death[1] == signal.SIGTERM):
-        memory = f" If the machine ran out of memory: {less_memory(layout)}" if number == signal.SIGKILL else ""
-        raise UserError(
-            f"Rank {rank} was ended by {signal.Signals(number).name}. The same command goes on from the newest "
-            f"checkpoint, if there is one.{memory}"
-        )
+def _explain_deaths(codes: dict[int, int], stop_signals: list[int], layout: Layout) -> None:
+    """A rank that exits has said why. One that is killed has not."""
+    # Once a rank has ended, torchrun ends the others by SIGTERM. That is a cause only where there is no other.
+    expected = {*stop_signals, signal.SIGTERM} if stop_signals or set(codes.values()) != {-signal.SIGTERM} else set()
+    for rank, code in codes.items():
+        if code < 0 and -code not in expected:
+            memory = f" If the machine ran out of memory: {less_memory(layout)}" if -code == signal.SIGKILL else ""
+            raise UserError(
+                f"Rank {rank} was ended by {signal.Signals(-code).name}. The same command goes on from the newest "
+                f"checkpoint, if there is one.{memory}"
+            )
 
 
 def _pass_on(number: int) -> None:
@@ -78,10 +77,9 @@ def _torchrun(module: str, config: Config, ranks: int) -> dict[int, int]:
         os.environ["PYTHONSAFEPATH"] = "1"  # or a user's own tokenizers.py or random.py would shadow the real one
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
         options = [f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs", *rendezvous]
+        options += ["--signals-to-handle="]
         try:
-            torchrun.run(
-                torchrun.parse_args([*options, "--signals-to-handle=", "-m", module, "-cd", folder, "-cn", "job"])
-            )
+            torchrun.run(torchrun.parse_args([*options, "-m", module, "-cd", folder, "-cn", "job"]))
         except ChildFailedError as error:
             # A rank that died much later was killed by torchrun, because it hung.
             first = min(failure.timestamp for failure in error.failures.values())

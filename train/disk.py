@@ -14,6 +14,11 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
+def share_like_its_folder(file: Path) -> None:
+    """safetensors ignores the umask, and lets only the owner read."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def replace_file(file: Path, content: bytes) -> None:
     partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     try:

@@ -24,7 +24,7 @@ from ..model.spec import ModelSpec
 from ..model.stored import StoredTensors
 from .data.chat import end_tokens
 from .data.tokenizer import GENERATION_CONFIG, HuggingFaceTokenizer, Tokenizer
-from .disk import sync, write_files
+from .disk import share_like_its_folder, sync, write_files
 
 FILE_BYTES = 2**30  # at most, unless one tensor is larger. This is what bounds the memory
 PARTIAL = ".shardline-partial"
@@ -104,7 +104,7 @@ def _write_weights(
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         save_file({key: _read(tensors[key], dtypes[key], weights) for key in keys}, folder / name, {"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / name)  # safetensors lets only the owner read
+        share_like_its_folder(folder / name)
         files |= dict.fromkeys(keys, name)
     if len(groups) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}

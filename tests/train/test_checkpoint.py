@@ -82,6 +82,11 @@ def test_the_newest_steps_are_kept(workspace):
     assert sorted(path.name for path in (workspace / "run/checkpoints").iterdir()) == ["step-10", "step-11"]
 
 
+def test_whoever_may_read_the_run_may_read_its_tensors(workspace):
+    train_here("run.dir=run")
+    assert len({file.stat().st_mode for file in files_in("run/checkpoints")}) == 1
+
+
 def test_milestones_are_kept_for_good_even_once_the_setting_is_gone(workspace):
     settings = ["run.dir=run", "train.steps=11", "checkpoint.every=3", "checkpoint.keep=1"]
     train_here(*settings, "checkpoint.keep_every=4", "train.stop_at=9")

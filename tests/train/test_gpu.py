@@ -1,13 +1,17 @@
 """What only a GPU can show. The equivalence tests run on GPUs too."""
 
+import json
 import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 
+from shardline.launch import eval as eval_command
+from shardline.launch import generate
 from shardline.parallel.layout import Layout
 
+from ..commands import column, printed_by, train_here
 from ..parallel.harness import Case, build_engine, microbatches, train_plain, train_sharded
 from ..parallel.test_equivalence import gradient_errors
 from ..samples import TIED
@@ -42,3 +46,16 @@ def test_fp8_stays_near_fp32(ranks):
     errors = gradient_errors(records, plain)
     assert max(errors.values()) < 0.35, errors
     assert records[0].losses == pytest.approx(plain.losses, rel=0.01)
+
+
+def test_a_run_resumes_evaluates_and_generates_as_on_the_cpu(workspace, capsys):
+    train_here("run.dir=cpu", "model.sliding_window=9")
+    for stop in (3, 6):
+        train_here("run.dir=gpu", "model.sliding_window=9", "train.device=cuda", f"train.stop_at={stop}")
+    assert column("gpu", "loss") == pytest.approx(column("cpu", "loss"), abs=1e-4, rel=0)
+
+    on_gpu = ["run.dir=gpu", "train.device=cuda", "train.precision=fp32"]
+    greedy = ["generate.prompt=The", "generate.temperature=0", "generate.max_new_tokens=20"]
+    assert printed_by(generate, capsys, *on_gpu, *greedy) == printed_by(generate, capsys, "run.dir=gpu", *greedy)
+    ours, on_cpu = (printed_by(eval_command, capsys, *each).splitlines()[-1] for each in (on_gpu, ["run.dir=gpu"]))
+    assert json.loads(ours) == pytest.approx(json.loads(on_cpu), rel=1e-4)

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from ...model.parameters import Piece, Placed
 from ...model.stored import Part, StoredTensors
+from ..disk import share_like_its_folder
 
 Index = dict[str, dict[str, Any]]  # by file, then by logical name: the whole shape, and the piece's offset and size
 
@@ -30,6 +31,7 @@ class Snapshot:
 
     def write(self, file: Path) -> Index:
         save_file({piece.name: values for piece, values in self.copies.items()}, file)
+        share_like_its_folder(file)
         return {file.name: {piece.name: [piece.shape, piece.offset, piece.size] for piece in self.copies}}
 
 
