@@ -81,6 +81,7 @@ def train_on(ranks, count, *arguments, succeed=True):
 
 def _train_as_rank(device, workspace, store, arguments):
     place = {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
+    dist.barrier()  # or a slower rank would still be connecting
     dist.destroy_process_group()
     with chdir(workspace), mock.patch.dict(os.environ, place | {STORE_VARIABLE: store, "HOME": workspace}):
         try:
