@@ -1,6 +1,5 @@
 """`shardline generate`: prints a continuation as it is written, in one process."""
 
-import os
 import sys
 
 import torch
@@ -14,6 +13,7 @@ from ..parallel.precision import COMPUTE_DTYPES
 from ..train import hardware
 from ..train.continuation import Continuation, printable
 from ..train.origin import context_of, origin_of_inference, tokenizer_for
+from ..train.process import discard_output
 from ..train.team import Team
 
 
@@ -24,7 +24,7 @@ def run(given: Config) -> None:
             print(printable(text), end="", flush=True)
         print(flush=True)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
     if continuation.has_forgotten:
         context = continuation.context
         print(

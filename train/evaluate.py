@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from dataclasses import replace
 
@@ -22,7 +21,7 @@ from .hardware import inference_precision
 from .job import check_memory, checked_layout, degrees, make_job
 from .origin import Origin, context_of, origin_of_inference, tokenizer_for
 from .pretrained import Pretrained
-from .process import die_with_parent
+from .process import die_with_torchrun
 from .world import explaining_out_of_memory, joining
 
 
@@ -82,6 +81,5 @@ def _summary(config: Config, origin: Origin, rows: Mixture) -> str:
 
 
 if __name__ == "__main__":
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent()
+    die_with_torchrun()
     run_command(run)

@@ -1,8 +1,10 @@
 """A process among others: whom it dies with, and the signals that ask it to stop. Quick to import."""
 
 import ctypes
+import os
 import platform
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,6 +16,16 @@ def die_with_parent() -> None:
     if platform.system() == "Linux":
         set_parent_death_signal = 1  # from prctl.h
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def die_with_torchrun() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+
+
+def discard_output() -> None:
+    """Once its reader has gone. Otherwise Python fails on it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

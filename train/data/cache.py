@@ -21,12 +21,18 @@ def digest(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
-def stamps(files: list[Path]) -> list[tuple[str, int, int, int]]:
-    """What changes when a file does, even if its time of modification is set back."""
+@contextmanager
+def reading() -> Iterator[None]:
     try:
-        found = [(file, file.stat()) for file in files]
+        yield
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def stamps(files: list[Path]) -> list[tuple[str, int, int, int]]:
+    """What changes when a file does, even if its time of modification is set back."""
+    with reading():
+        found = [(file, file.stat()) for file in files]
     return [(str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in found]
 
 
@@ -56,10 +62,8 @@ class Cache:
         if known := self.recall(state):
             return known
         time.sleep(CLOCK_TICK_SECONDS)
-        try:
+        with reading():
             content = digest(*map(checksum, files))
-        except OSError as error:
-            raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
         return self.remember(state, content)
 
     def recall(self, key: Any) -> str | None:

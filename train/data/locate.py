@@ -10,6 +10,7 @@ from pathlib import Path
 from ...conf.schema import DataConfig, SourceConfig
 from ...model.errors import UserError, blaming
 from ..folder import holds_run
+from .cache import reading
 from .corpus import is_prepared
 from .readers import DataFile
 from .sources import Files, HubFiles, Opened, PythonDocs, data_files, files_of_split
@@ -112,9 +113,7 @@ def _files_in(match: Path, cache: Path) -> Iterator[Path]:
     elif not match.is_dir():
         raise UserError(f"{match} is a pipe, a device or a broken link. Give regular files, which can be read again.")
     elif match.resolve() != cache and not holds_run(match) and not is_prepared(match):
-        try:
+        with reading():
             entries = [entry for entry in match.iterdir() if not entry.name.startswith(".")]
-        except OSError as error:
-            raise UserError(f"{match} cannot be read: {error.strerror}.") from error
         for entry in entries:
             yield from _files_in(entry, cache)

@@ -1,6 +1,5 @@
 """Progress in the terminal: a live bar, or plain lines when the output is a file or a pipe."""
 
-import os
 import sys
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from ..continuation import printable
+from ..process import discard_output
 from .metrics import Metrics
 
 SECONDS_BETWEEN_LINES = 5
@@ -23,7 +23,7 @@ class _LastingConsole(Console):
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails on it again as it exits
+        discard_output()
 
 
 class Display:
