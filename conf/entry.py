@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from .schema import Config
 
 Command = Callable[[Config], int | None]  # may return an exit code, if it has already said why
 MISTAKES = (UserError, HydraException, MissingConfigException, OmegaConfBaseException, yaml.YAMLError)
+LOCAL_RANK = re.compile(r"--local[_-]rank=")  # from the deepspeed launcher, which puts it in the environment too
 
 # Hydra gets the defaults untyped, so that `typed` is the one place that checks, however a config was put together.
 ConfigStore.instance().store(SCHEMA_NAME, DEFAULTS)
@@ -45,7 +47,7 @@ def run_command(command: Command) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a sample that the locale lacks is no error
     sweeping = bool({"--multirun", "-m"} & set(sys.argv))
-    sys.argv[1:] = [quote_text(argument, sweeping) for argument in sys.argv[1:]]
+    sys.argv[1:] = [quote_text(argument, sweeping) for argument in sys.argv[1:] if not LOCAL_RANK.match(argument)]
     failures: list[str | int] = []
 
     @hydra.main(config_path=None, config_name="shardline", version_base="1.3")

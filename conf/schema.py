@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..model.errors import UserError, require_choice, require_range
 from ..model.sampling import Sampling
 from ..model.spec import ModelSpec
-from ..parallel.layout import RECOMPUTE_MODES, STAGES_PER_RANK
+from ..parallel.layout import ENGINES, RECOMPUTE_MODES, STAGES_PER_RANK
 
 AUTO = "auto"
 
@@ -80,19 +80,33 @@ class DataConfig(SourceConfig):
 class ParallelConfig:
     tp: int = 1
     pp: int = 1
+    cp: int = 1
     dp: int | None = None
     zero: int | None = None
+    hybrid: bool = False
+    zero_ranks: int | None = None
+    engine: str = "torch"
+    offload: bool | None = None
+    deepspeed_config: str | None = None
     schedule: str = "1f1b"
+    split: list[int] = field(default_factory=list)
     recompute: str | None = None
     timeout: float = 1800.0
 
     def __post_init__(self) -> None:
-        require_range("parallel", self, "tp pp dp", 1)
+        require_range("parallel", self, "tp pp cp dp zero_ranks", 1)
         require_range("parallel", self, "timeout", 1, most=10**6)
         require_range("parallel", self, "zero", 0, below=4)
         require_choice("parallel.schedule", self.schedule, STAGES_PER_RANK)
+        require_choice("parallel.engine", self.engine, ENGINES)
         if self.recompute is not None:
             require_choice("parallel.recompute", self.recompute, RECOMPUTE_MODES)
+        if self.hybrid and self.zero_ranks:
+            raise UserError("parallel.hybrid chooses parallel.zero_ranks. Set only one of them.")
+        if self.zero == 0 and (self.hybrid or self.zero_ranks):
+            raise UserError("parallel.zero=0 shards nothing. Raise it, or unset parallel.hybrid and .zero_ranks.")
+        if self.deepspeed_config is not None and self.engine != "deepspeed":
+            raise UserError("parallel.deepspeed_config needs parallel.engine=deepspeed.")
 
 
 @dataclass
@@ -208,6 +222,14 @@ class ExportConfig:
 
 
 @dataclass
+class VerifyConfig:
+    steps: int = 3
+
+    def __post_init__(self) -> None:
+        require_range("verify", self, "steps", 1, most=20)
+
+
+@dataclass
 class Config:
     model: ModelSpec
     data: DataConfig
@@ -220,3 +242,4 @@ class Config:
     wandb: WandbConfig
     generate: GenerateConfig
     export: ExportConfig
+    verify: VerifyConfig

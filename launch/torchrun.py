@@ -19,8 +19,8 @@ from ..model.errors import UserError
 from ..parallel.layout import Layout
 from ..train.hardware import device_type
 from ..train.job import check_gpus, checked_layout, degrees, less_memory
+from ..train.launcher import STORE_VARIABLE
 from ..train.process import STOP_SIGNALS, catching_stop_signals, exit_code
-from ..train.world import STORE_VARIABLE
 
 
 def ranks_for(config: Config) -> int:

@@ -22,14 +22,14 @@ class KVCache:
 
     @contextmanager
     def serving(self, stages: Iterable[Transformer]) -> Iterator[None]:
-        layers = [module for stage in stages for module in stage.modules() if isinstance(module, Attention)]
-        for layer in layers:
+        before = {layer: layer.attend for stage in stages for layer in stage.modules() if isinstance(layer, Attention)}
+        for layer in before:
             layer.attend = partial(self._attend, [])
         try:
             yield
         finally:
-            for layer in layers:
-                layer.attend = attend
+            for layer, function in before.items():
+                layer.attend = function
 
     def _attend(self, kept: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         if not kept:

@@ -5,6 +5,7 @@ hold only a part of each, and be padded with zeros. Initialisation, checkpoints 
 them knows about layouts.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -77,6 +78,31 @@ def logical_parameters(spec: ModelSpec) -> list[Piece]:
     """Each one whole, and as if stored alone."""
     with torch.device("meta"):
         return [replace(piece, row=0) for pieces in map_parameters(Transformer(spec)).values() for piece in pieces]
+
+
+def flat_boxes(
+    pieces: list[Piece], shape: tuple[int, ...], first: int, count: int
+) -> Iterator[tuple[slice, tuple[int, ...], list[Piece]]]:
+    """Cuts `count` entries of a flattened stored tensor into at most three boxes: part of a row, rows, part of a row.
+
+    For each, its place among those entries, its shape, and its pieces as if it were stored alone.
+    """
+    width, start, stop = math.prod(shape[1:]), first, min(first + count, math.prod(shape))
+    while start < stop:
+        top, left = divmod(start, width)
+        rows = max((stop - start) // width, 1) if left == 0 else 1
+        columns = min(width - left, stop - start)
+        inside = rows_of(pieces, top, rows)
+        if len(shape) == 2:
+            inside = list(filter(None, (piece.narrow(1, left, left + columns, piece.row) for piece in inside)))
+        yield slice(start - first, start - first + rows * columns), (rows, columns)[: len(shape)], inside
+        start += rows * columns
+
+
+def rows_of(pieces: list[Piece], top: int, count: int) -> list[Piece]:
+    """The pieces of `count` rows of a stored tensor, as if those were stored alone."""
+    kept = (piece.narrow(0, top - piece.row, top + count - piece.row, max(piece.row - top, 0)) for piece in pieces)
+    return [piece for piece in kept if piece]
 
 
 def place(pieces: Iterable[Piece], stored: Tensor) -> Iterator[tuple[Piece, Tensor]]:

@@ -1,5 +1,6 @@
 """Logical parameters that lie in safetensors files, in any number of parts."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,15 @@ class StoredTensors:
                     filled += target.numel()
             if filled != values.numel():
                 raise UserError(f"The saved tensors have no {piece.name} of shape {list(piece.shape)}.")
+
+    def fingerprint(self) -> str:
+        """Of the first row of each part: quick, and any training changes it."""
+        rows = (
+            part.read((slice(0, 1), *map(slice, part.piece.size[1:])))
+            for name in sorted(self.parts)
+            for part in self.parts[name]
+        )
+        return hashlib.sha256(b"".join(row.float().numpy().tobytes() for row in rows)).hexdigest()
 
     def dtype(self, name: str) -> torch.dtype:
         part = self.parts[name][0]

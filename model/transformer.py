@@ -1,5 +1,7 @@
 """Embedding, blocks, final norm and head."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -55,6 +57,7 @@ class Transformer(nn.Module):
         self.norm = make_norm(spec) if last else None
         self.head = Head(spec) if last else None
         self.tie_head()
+        self.own_tokens: Callable[[Tensor], Tensor] = torch.flatten  # context parallelism takes a share of them
 
     def tie_head(self) -> None:
         if self.spec.tie_embeddings and self.embedding and self.head:
@@ -62,13 +65,14 @@ class Transformer(nn.Module):
 
     def features(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
         """[tokens, dim]. A stage with no embedding continues from the `hidden` of the one before."""
+        positions = self.own_tokens(batch.positions)
         if self.embedding:
-            hidden = self.embedding(batch.tokens.flatten())
+            hidden = self.embedding(self.own_tokens(batch.tokens))
             if self.positions:
-                hidden = hidden + self.positions(batch.positions.flatten())
+                hidden = hidden + self.positions(positions)
             hidden = self.dropout(hidden)
         mask = Mask.of(batch, self.spec.sliding_window)
-        rotations = rope.rotations(self.spec, batch.positions) if self.spec.positions == "rope" else None
+        rotations = rope.rotations(self.spec, positions) if self.spec.positions == "rope" else None
         for block in self.blocks.values():
             hidden = block(hidden, mask, rotations)
         assert hidden is not None
@@ -82,4 +86,4 @@ class Transformer(nn.Module):
     def forward(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
         """The loss, summed over the targets. A stage with no head gives the input of the next."""
         hidden = self.features(batch, hidden)
-        return self.head(hidden, batch.targets.flatten()) if self.head else hidden
+        return self.head(hidden, self.own_tokens(batch.targets)) if self.head else hidden

@@ -29,7 +29,7 @@ def reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def _all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """On gloo this is several times as fast as all-gather and reduce-scatter, so both are built from it."""
+    """On gloo this is several times as fast as all-gather and reduce-scatter, so there both are built from it."""
     splits = [len(tensor) // group.size()] * group.size()
     return _ops.wait_tensor(_ops.all_to_all_single(tensor.contiguous(), splits, splits, group.group_name))
 
@@ -54,6 +54,22 @@ class _ScatterTokens(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return all_gather(grads[0], ctx.group), None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _all_to_all(shares, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(grads[0], ctx.group), None
+
+
+def exchange(shares: Tensor, group: ProcessGroup) -> Tensor:
+    """From [ranks, ...], what this rank has for each, to what each has for this rank."""
+    return cast(Tensor, _Exchange.apply(shares, group))
 
 
 def gather_tokens(shard: Tensor, group: ProcessGroup) -> Tensor:

@@ -8,7 +8,7 @@ from ..model.transformer import Transformer
 from .mesh import Mesh
 from .vocabulary import FusedHead
 
-# Lets Inductor run the matmuls of weight gradients while a tensor-parallel collective is under way.
+# Lets Inductor run the matmuls of weight gradients while a collective of activations is under way.
 OVERLAP = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["reorder_compute_for_overlap"],
@@ -16,7 +16,7 @@ OVERLAP = {
 
 
 def compile_stage(stage: Transformer, mesh: Mesh) -> None:
-    options: dict[str, Any] = OVERLAP if mesh.tp.size() > 1 else {}
+    options: dict[str, Any] = OVERLAP if mesh.tp.size() * mesh.cp.size() > 1 else {}
     for module in filter(None, (*stage.blocks.values(), stage.norm)):
         module.forward = torch.compile(module.forward, fullgraph=True, options=options)
     if isinstance(stage.head, FusedHead) and mesh.device.type == "cpu":  # on a GPU it is a Triton kernel already

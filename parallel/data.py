@@ -8,23 +8,23 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from ..model.parameters import ParameterMap
+from ..model.parameters import ParameterMap, rows_of
 from ..model.transformer import Transformer
+from .deferral import Product
 from .gloo import DirectAllGather, DirectReduceScatter
+from .gradients import add_weight_gradient
 from .layout import Layout
 from .mesh import Mesh
 
 
 def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
     """Keep this rank's rows of every parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
-    if layout.dp == 1 and dtype == torch.float32:
+    if layout.copies == 1 and dtype == torch.float32:
         return  # FSDP would only copy
 
     for name, stored in pieces.items():
         share = math.ceil(len(stage.get_parameter(name)) / layout.dp_shard)
-        top = mesh.dp_shard.rank() * share
-        kept = (piece.narrow(0, top - piece.row, top + share - piece.row, max(piece.row - top, 0)) for piece in stored)
-        pieces[name] = [piece for piece in kept if piece]
+        pieces[name] = rows_of(stored, mesh.dp_shard.rank() * share, share)
 
     # Casting inputs would round the rotary tables.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -40,7 +40,7 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     for table in tables:
         cast(FSDPModule, table).set_unshard_in_backward(False)  # their backward passes read no weights
 
-    for unit in _units(stage) if layout.dp > 1 else ():
+    for unit in _units(stage) if layout.copies > 1 else ():
         # Gradients are summed, not averaged: ranks hold different numbers of targets.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
@@ -49,12 +49,31 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
             unit.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
 
 
-def before_backward(stage: Transformer, zero: int, last: bool) -> None:
-    """Tell FSDP what to reduce and free after this microbatch. The `last` one of a step does everything."""
+def before_backward(stage: Transformer, zero: int, last: bool, whole: bool = True) -> None:
+    """Tell FSDP what to reduce and free after this microbatch. The `last` one of a step does everything.
+
+    A pass that is not `whole` leaves the matrices' gradients, and so all reductions, to `add_and_reduce`.
+    """
     if isinstance(stage, FSDPModule):
-        stage.set_is_last_backward(last)
-        stage.set_requires_gradient_sync(last or zero >= 2)
-        stage.set_reshard_after_backward(last or zero == 3)
+        stage.set_is_last_backward(last and whole)
+        stage.set_requires_gradient_sync((last or zero >= 2) and whole)
+        stage.set_reshard_after_backward((last and whole) or zero == 3)
+
+
+def add_and_reduce(stage: Transformer, products: list[Product], zero: int, last: bool) -> None:
+    """The second half of a backward pass. A unit is reduced as soon as it is complete, as in a whole pass."""
+    # FSDP reduces only from autograd's hooks. Like torch's own schedules, we call those by their private names.
+    state: Any = fully_shard.state  # pyright: ignore[reportFunctionMemberAccess]
+    reducing = isinstance(stage, FSDPModule) and (last or zero >= 2)
+    before_backward(stage, zero, last)
+    products.reverse()
+    while products:  # each is freed once it is used
+        unit = state(products[-1].owner)
+        add_weight_gradient(*products.pop()[1:])
+        if reducing and not (products and state(products[-1].owner) is unit):
+            unit._fsdp_param_group.post_backward()
+    if reducing:
+        state(stage)._root_post_backward_final_callback()
 
 
 def free_gathered_weights(stage: Transformer) -> None:

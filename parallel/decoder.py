@@ -10,17 +10,17 @@ from torch import Tensor
 
 from ..model.batch import Batch
 from ..model.generate import Decoder
-from .parallelize import ParallelModel
+from .context import whole_context
+from .model import ParallelModel
 from .vocabulary import FusedHead
 
 
 @contextmanager
 def decoding(model: ParallelModel) -> Iterator[Decoder]:
     """Every rank takes part and gets the same logits, so that all draw the same tokens."""
-    with model.pipeline.inference():
-        yield Decoder(
-            model.pipeline.stages.values(), partial(_logits, model), model.spec.sliding_window, model.mesh.tp.size()
-        )
+    stages = model.pipeline.stages.values()
+    with model.pipeline.inference(), whole_context(stages):
+        yield Decoder(stages, partial(_logits, model), model.spec.sliding_window, model.mesh.tp.size())
 
 
 def _logits(model: ParallelModel, batch: Batch, token: int) -> Tensor:

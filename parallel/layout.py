@@ -1,24 +1,31 @@
-"""How a step's work is divided among ranks, and which divisions are valid. Arithmetic only: no torch."""
+"""How a step's work is divided among ranks. Arithmetic only: no torch."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
 
-STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "interleaved": 2}  # by schedule
+STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zero_bubble": 1}  # by schedule, unless split by hand
+LOOPING = ("interleaved", "zero_bubble")  # a microbatch may pass each rank several times
+ENGINES = ("torch", "deepspeed")
 RECOMPUTE_MODES = ("none", "selective", "full")  # fastest first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     """The settings that change speed and memory, but not the result."""
 
     tp: int = 1
     pp: int = 1
+    cp: int = 1
     dp: int = 1
     zero: int = 1
+    zero_ranks: int | None = None  # that share out one copy of the state. None: all dp x cp
+    engine: str = "torch"
+    offload: bool = False
     schedule: str = "1f1b"
+    split: tuple[int, ...] = ()  # blocks per stage. Empty: by cost
     micro_batch_size: int = 1
     recompute: str = "none"
     unit_entries: int = 2**22  # smaller modules share an FSDP unit, or the latency of its collectives would dominate
@@ -26,15 +33,40 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.pp * self.cp * self.dp
+
+    @property
+    def degrees(self) -> str:
+        named = {"tp": self.tp, "pp": self.pp, "cp": self.cp, "dp": self.dp}
+        return " x ".join(f"parallel.{name}={size}" for name, size in named.items() if name != "cp" or size > 1)
 
     @property
     def stages(self) -> int:
-        return self.pp * STAGES_PER_RANK[self.schedule] if self.pp > 1 else 1
+        return len(self.split) or (self.pp * STAGES_PER_RANK[self.schedule] if self.pp > 1 else 1)
+
+    @property
+    def copies(self) -> int:
+        """Ranks that compute with the same weights, each on its own tokens."""
+        return self.dp * self.cp
 
     @property
     def dp_shard(self) -> int:
-        return self.dp if self.zero else 1
+        return (self.zero_ranks or self.copies) if self.zero else 1
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        return self.schedule == "zero_bubble" and self.pp > 1
+
+    def describe(self, spec: ModelSpec, seq_len: int) -> str:
+        """Each setting that has an effect."""
+        words = [f"tp={self.tp} pp={self.pp}", *[f"cp={self.cp}"] * (self.cp > 1), f"dp={self.dp} zero={self.zero}"]
+        words += [f"zero_ranks={self.zero_ranks}"] * bool(self.zero_ranks)
+        words += [f"engine={self.engine}"] * (self.engine != "torch") + ["offload=true"] * self.offload
+        words.append(f"micro_batch_size={self.micro_batch_size} recompute={self.recompute}")
+        if self.pp > 1:
+            counts = ",".join(str(len(layers)) for layers in split_layers(spec, seq_len, self))
+            words.append(f"schedule={self.schedule} split=[{counts}]")
+        return " ".join(words)
 
     def stages_of(self, pp_rank: int) -> range:
         return range(pp_rank, self.stages, self.pp)
@@ -51,22 +83,30 @@ class Layout:
         return next(filter(self.can_schedule, long_enough), microbatches)
 
     def can_schedule(self, microbatches: int) -> bool:
-        if self.schedule == "interleaved":
+        if self.schedule in LOOPING:
             return microbatches % self.pp == 0
         return self.schedule == "gpipe" or microbatches >= self.pp
 
 
-def split_layers(spec: ModelSpec, seq_len: int, stages: int) -> list[range]:
-    """Each stage's blocks, such that the costliest stage is as cheap as can be. The last may hold the head alone."""
-    counts = [0] * stages
-
-    def cost(stage: int) -> int:
-        return counts[stage] * spec.block_flops(seq_len) + (spec.head_flops if stage == stages - 1 else 0)
-
-    for _ in range(spec.layers):
-        # Ties go to later stages, which keep fewer microbatches in memory.
-        counts[min(reversed(range(stages)), key=cost)] += 1
+def split_layers(spec: ModelSpec, seq_len: int, layout: Layout) -> list[range]:
+    """Each stage's blocks."""
+    counts = layout.split or _balanced(spec, seq_len, layout)
     return [range(*bounds) for bounds in pairwise(accumulate(counts, initial=0))]
+
+
+def _balanced(spec: ModelSpec, seq_len: int, layout: Layout) -> list[int]:
+    """The costliest rank is as cheap as can be. The last stage may hold the head alone."""
+    block, counts = spec.block_flops(seq_len), [1] * (layout.stages - 1) + [0]
+    by_stage = [block] * (layout.stages - 1) + [spec.head_flops]
+    by_rank = [sum(by_stage[rank :: layout.pp]) for rank in range(layout.pp)]
+    for _ in range(spec.layers - sum(counts)):
+        # Ties go to later stages, which keep fewer microbatches in memory.
+        rank = min(reversed(range(layout.pp)), key=by_rank.__getitem__)
+        stage = min(reversed(layout.stages_of(rank)), key=by_stage.__getitem__)
+        counts[stage] += 1
+        by_stage[stage] += block
+        by_rank[rank] += block
+    return counts
 
 
 def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
@@ -81,51 +121,11 @@ def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
     ]
 
 
+def context_heads(heads: int, kv_heads: int, cp: int) -> tuple[int, int]:
+    """How many query and KV heads each context-parallel rank attends with. A KV head may be needed on several."""
+    queries = -(-heads // cp)
+    return queries, queries // math.gcd(queries, heads // kv_heads)
+
+
 def _deal(items: range, hands: int) -> list[range]:
     return [items[len(items) * hand // hands : len(items) * (hand + 1) // hands] for hand in range(hands)]
-
-
-def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
-    """Those that divide a replica's rows into a number of microbatches that the schedule takes."""
-    rows = batch_size // layout.dp
-    return [size for size in divisors(rows) if layout.can_schedule(rows // size)]
-
-
-def check_degrees(layout: Layout, spec: ModelSpec, seq_len: int, batch_size: int) -> None:
-    tps = [tp for tp in divisors(seq_len) if tp <= spec.heads]
-    if layout.tp not in tps:
-        raise UserError(
-            f"parallel.tp={layout.tp} must be at most model.heads={spec.heads}, and divide data.seq_len={seq_len}. "
-            f"Choose parallel.tp from: {listing(tps)}."
-        )
-    if layout.stages > spec.layers + 1:
-        most = max((spec.layers + 1) // STAGES_PER_RANK[layout.schedule], 1)
-        raise UserError(
-            f"parallel.pp={layout.pp} makes {layout.stages} stages, but {spec.layers} blocks and the head fill at most "
-            f"{spec.layers + 1}. Choose parallel.pp from 1 to {most}."
-        )
-    if batch_size % layout.dp:
-        below = batch_size - batch_size % layout.dp
-        raise UserError(
-            f"train.batch_size={batch_size} does not divide among parallel.dp={layout.dp} replicas. "
-            f"Choose train.batch_size from: {listing(filter(None, (below, below + layout.dp)))}, ..., "
-            f"or parallel.dp from: {listing(divisors(batch_size))}."
-        )
-    if not micro_batch_sizes(layout, batch_size):
-        unit = layout.dp * layout.pp
-        raise UserError(
-            f"train.batch_size={batch_size} cannot be cut into the microbatches that parallel.pp={layout.pp} needs "
-            f"with parallel.schedule={layout.schedule}. Choose train.batch_size from: {unit}, {2 * unit}, {3 * unit}, "
-            "..., or set parallel.schedule=gpipe."
-        )
-
-
-def check_micro_batch(layout: Layout, batch_size: int) -> None:
-    sizes = micro_batch_sizes(layout, batch_size)
-    if layout.micro_batch_size not in sizes:
-        pipeline = f", in enough microbatches for parallel.pp={layout.pp}" if layout.pp > 1 else ""
-        raise UserError(
-            f"train.micro_batch_size={layout.micro_batch_size} must divide the {batch_size // layout.dp} rows of each "
-            f"replica (train.batch_size={batch_size}, parallel.dp={layout.dp}){pipeline}. "
-            f"Choose train.micro_batch_size from: {listing(sizes)}."
-        )

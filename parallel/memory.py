@@ -9,8 +9,8 @@ LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
 
 def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: int, itemsize: int) -> float:
     """Peak bytes on the fullest rank. `itemsize` is that of the compute dtype."""
-    split = split_layers(spec, seq_len, layout.stages)
-    tokens = layout.micro_batch_size * seq_len / layout.tp
+    split = split_layers(spec, seq_len, layout)
+    tokens = layout.micro_batch_size * seq_len / (layout.tp * layout.cp)
     microbatches = layout.microbatches_per_round(layout.microbatches(batch_size))
     saved = _saved_per_token(spec, layout.tp, layout.recompute) * tokens * itemsize
     # The block at work holds everything, and gradients of the same size.
@@ -31,7 +31,12 @@ def estimate_memory(spec: ModelSpec, layout: Layout, seq_len: int, batch_size: i
         scratch = max(12 * largest, logits)  # for reducing one gradient, or for the loss
         links = sum((stage > 0) + (stage < layout.stages - 1) for stage in stages)
         received = links * microbatches * tokens * spec.dim * itemsize
-        in_flight = {"gpipe": microbatches, "1f1b": layout.pp - pp_rank, "interleaved": 2 * layout.pp}[layout.schedule]
+        in_flight = {
+            "gpipe": microbatches,
+            "1f1b": layout.pp - pp_rank,
+            "interleaved": 2 * layout.pp,
+            "zero_bubble": layout.pp,
+        }[layout.schedule]
         activations = saved * blocks * (min(in_flight, microbatches) if layout.pp > 1 else 1)
         return masters_and_moments + gradients + gathered + scratch + received + activations + working
 

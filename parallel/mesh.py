@@ -12,42 +12,56 @@ from .layout import Layout
 
 
 class Mesh:
-    """Axes pp, dp_replicate, dp_shard and tp. TP comes last, so that its busy ranks are neighbours."""
+    """Ranks are numbered along pp, dp, cp and tp, so that the busier an axis, the nearer its ranks.
+
+    For the state, dp and cp are one axis, which is cut again into dp_replicate and dp_shard. A job with more ranks than
+    the layout gets several meshes, which know nothing of each other.
+    """
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None = None) -> None:
         # init_device_mesh would make the axes' groups too, but it takes no timeout.
-        def own_group(groups: Tensor) -> ProcessGroup:
-            return cast(ProcessGroup, dist.new_subgroups_by_enumeration(groups.tolist(), timeout)[0])
+        def along(grid: Tensor, axis: int) -> ProcessGroup:
+            members = grid.movedim(axis, -1).flatten(0, -2).tolist()
+            return cast(ProcessGroup, dist.new_subgroups_by_enumeration(members, timeout)[0])
 
         self.device = device
-        self.rank = dist.get_rank()
-        self.size = layout.ranks
-        grid = torch.arange(layout.ranks).view(layout.pp, -1, layout.dp_shard, layout.tp)
-        along_axes = (own_group(grid.movedim(axis, -1).flatten(0, -2)) for axis in range(grid.ndim))
-        self.pp, self.dp_replicate, self.dp_shard, self.tp = along_axes
-        self.dp_rank = self.dp_replicate.rank() * layout.dp_shard + self.dp_shard.rank()
+        ranks = torch.arange(dist.get_world_size()).view(-1, layout.ranks)
+        grid = ranks.view(len(ranks), layout.pp, layout.dp, layout.cp, layout.tp)
+        state = ranks.view(len(ranks), layout.pp, -1, layout.dp_shard, layout.tp)
+        self.everyone = along(ranks, 1) if len(ranks) > 1 else cast(ProcessGroup, dist.group.WORLD)
+        self.rank, self.size = self.everyone.rank(), layout.ranks
+        self.pp, self.cp, self.tp = along(grid, 1), along(grid, 3), along(grid, 4)
+        self.dp_replicate, self.dp_shard = along(state, 2), along(state, 3)
+        self.dp_rank = self.rank // (layout.cp * layout.tp) % layout.dp
         if self.dp_replicate.size() == 1:
             self.fsdp = DeviceMesh.from_group(self.dp_shard, device.type)
         else:
-            replicas, names = grid[self.pp.rank(), :, :, self.tp.rank()], ("dp_replicate", "dp_shard")
-            groups = [self.dp_replicate, self.dp_shard]
-            self.fsdp = DeviceMesh.from_group(groups, device.type, replicas, mesh_dim_names=names)
+            copies = state[dist.get_rank() // self.size, self.pp.rank(), :, :, self.tp.rank()]
+            names = "dp_replicate", "dp_shard"
+            self.fsdp = DeviceMesh.from_group(
+                [self.dp_replicate, self.dp_shard], device.type, copies, mesh_dim_names=names
+            )
 
-        by_stage = grid.flatten(1)
-        self.stage = own_group(by_stage)  # every rank that works on the same blocks
+        by_stage = grid.flatten(2)
+        self.stage = along(by_stage, 2)  # every rank that works on the same blocks
         # The first and the last stage, which hold the two copies of a tied embedding. None on other ranks.
-        self.first_and_last = own_group(by_stage[[0, -1]].T) if layout.pp > 1 else None
+        self.first_and_last = along(by_stage[:, [0, -1]], 1) if layout.pp > 1 else None
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
     @property
-    def speaks_for_replica(self) -> bool:
-        """True on one of the ranks that know a replica's loss."""
+    def reports_loss(self) -> bool:
+        """True on one of the ranks that know each share of the loss."""
         return self.tp.rank() == 0 and self.pp.rank() == self.pp.size() - 1
+
+    @property
+    def reports_targets(self) -> bool:
+        """True on one of the ranks that were given each row."""
+        return self.reports_loss and self.cp.rank() == 0
 
     def sum(self, values: Tensor) -> list[float]:
         """Totals over all ranks, on the host: this waits for the device."""
-        dist.all_reduce(values)
+        dist.all_reduce(values, group=self.everyone)
         return values.tolist()

@@ -1,19 +1,20 @@
 """The recipe that turns a model's spec into this rank's part of it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..model.parameters import ParameterMap, Piece, map_parameters, place
+from ..model.parameters import ParameterMap, map_parameters
 from ..model.spec import ModelSpec
 from ..model.transformer import Transformer
 from .compile import compile_stage
+from .context import shard_context
 from .data import shard_data
+from .deferral import split_linear_layers
 from .fp8 import use_fp8
 from .layout import Layout, split_layers
 from .mesh import Mesh
+from .model import ParallelModel
 from .pipeline import Pipeline
 from .precision import COMPUTE_DTYPES
 from .recompute import recompute_blocks
@@ -21,27 +22,19 @@ from .shards import Shard
 from .tensor import shard_tensors
 
 
-@dataclass
-class ParallelModel:
-    spec: ModelSpec
-    mesh: Mesh
-    dtype: torch.dtype
-    pipeline: Pipeline
-    shards: list[Shard]
-
-    def weights(self, owned: bool = False) -> Iterator[tuple[Piece, Tensor]]:
-        """With `owned`, each piece is on one rank only."""
-        for shard in self.shards:
-            if shard.owned or not owned:
-                yield from place(shard.pieces, shard.weight)
-
-
 def parallelize(
-    spec: ModelSpec, layout: Layout, mesh: Mesh, *, seq_len: int, precision: str, compile: bool
+    spec: ModelSpec,
+    layout: Layout,
+    mesh: Mesh,
+    *,
+    seq_len: int,
+    precision: str,
+    compile: bool,
+    tuning: dict[str, Any] | None = None,
 ) -> ParallelModel:
-    """The weights come back as zeros, to be initialised or loaded. No rank ever holds more than its part."""
+    """The weights come back as zeros, to be initialised or loaded. `tuning` has keys of DeepSpeed's config."""
     dtype = COMPUTE_DTYPES[precision]
-    split = split_layers(spec, seq_len, layout.stages)
+    split = split_layers(spec, seq_len, layout)
     stages, shards = {}, []
     for index in layout.stages_of(mesh.pp.rank()):
         with torch.device("meta"):
@@ -49,15 +42,24 @@ def parallelize(
         pieces = map_parameters(stage)
         if precision == "fp8":
             use_fp8(stage)
+        if layout.defers_weight_gradients:
+            split_linear_layers(stage)
         whole_on_tp = shard_tensors(stage, pieces, mesh.tp, mesh.device)
+        shard_context(stage, mesh.cp)
         recompute_blocks(stage, layout.recompute)
         if compile:
             compile_stage(stage, mesh)
+        if layout.engine == "deepspeed":
+            from .zero import shard_with_deepspeed  # an extra, and slow to import
+
+            return shard_with_deepspeed(stage, pieces, whole_on_tp, mesh, layout, dtype, tuning or {})
         shard_data(stage, pieces, mesh, layout, dtype)
         shards += _materialise(stage, pieces, whole_on_tp, mesh)
         stages[index] = stage
 
-    hidden = torch.empty(layout.micro_batch_size * seq_len // layout.tp, spec.dim, dtype=dtype, device="meta")
+    hidden = torch.empty(
+        layout.micro_batch_size * seq_len // (layout.tp * layout.cp), spec.dim, dtype=dtype, device="meta"
+    )
     return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, hidden), shards)
 
 

@@ -1,20 +1,28 @@
 """Runs microbatches through the stages of this rank, on a schedule from torch.distributed.pipelining."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
+from torch.distributed import pipelining
 
 from ..model.batch import Batch
 from ..model.transformer import Transformer
-from .data import before_backward, free_gathered_weights
-from .layout import Layout
+from .data import add_and_reduce, before_backward, free_gathered_weights
+from .deferral import Product, defer_products
+from .layout import LOOPING, Layout
 from .mesh import Mesh
 
-SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B, "interleaved": ScheduleInterleaved1F1B}
+SCHEDULES: dict[str, Any] = {
+    "gpipe": pipelining.ScheduleGPipe,
+    "1f1b": pipelining.Schedule1F1B,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
 
 
 class _MicrobatchRunner(nn.Module):
@@ -23,18 +31,31 @@ class _MicrobatchRunner(nn.Module):
     It also hides FSDP from the schedule, which would put off every reduction to the end of the step.
     """
 
-    def __init__(self, stage: Transformer, microbatches: list[Batch], zero: int) -> None:
+    def __init__(self, stage: Transformer, microbatches: list[Batch], layout: Layout) -> None:
         super().__init__()
         self.stage = stage
         self.microbatches = microbatches
-        self.zero = zero
+        self.zero = layout.zero
+        self.deferring = layout.defers_weight_gradients
+        self.in_last_backward = False
+        self.products: list[Product] = []
+        if self.deferring:
+            defer_products(stage, self.products.append, layout.tp)
 
     def forward(self, hidden: Tensor | None, number: Tensor) -> Tensor:
         index = int(number)
         output = self.stage(self.microbatches[index], None if self.stage.embedding else hidden)
-        last = index == len(self.microbatches) - 1
-        output.register_hook(lambda _: before_backward(self.stage, self.zero, last))
+        output.register_hook(partial(self._before_backward, index == len(self.microbatches) - 1))
         return output
+
+    def _before_backward(self, last: bool, _gradient: Tensor) -> None:
+        self.in_last_backward = last
+        before_backward(self.stage, self.zero, last, whole=not self.deferring)
+
+    def second_half(self) -> Callable[[], None]:
+        """Of the backward pass that has just run."""
+        products, self.products[:] = list(self.products), []
+        return partial(add_and_reduce, self.stage, products, self.zero, self.in_last_backward)
 
 
 class Pipeline:
@@ -45,9 +66,7 @@ class Pipeline:
         self.layout = layout
         self.hidden = hidden
         self.microbatches: list[Batch] = []
-        self.runners = {
-            index: _MicrobatchRunner(stage, self.microbatches, layout.zero) for index, stage in stages.items()
-        }
+        self.runners = {index: _MicrobatchRunner(stage, self.microbatches, layout) for index, stage in stages.items()}
         self.schedule = None
 
     def forward_backward(self, microbatches: Sequence[Batch]) -> Tensor:
@@ -82,10 +101,10 @@ class Pipeline:
     def forward(self, batch: Batch) -> Tensor | None:
         """The head's result, on the rank that has it. With no backward pass to interleave, a batch simply flows on."""
         group = self.mesh.pp
-        shape = batch.tokens.numel() // self.layout.tp, self.hidden.shape[1]
         for index, stage in self.stages.items():
             hidden = None
             if not stage.embedding:
+                shape = len(stage.own_tokens(batch.tokens)) // self.layout.tp, self.hidden.shape[1]
                 hidden = self.hidden.new_empty(shape, device=self.mesh.device)
                 dist.recv(hidden, group=group, group_src=(index - 1) % group.size())
             output = stage(batch, hidden)
@@ -99,13 +118,13 @@ class Pipeline:
             return torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         return torch.stack([loss.detach() for loss in losses]).double().sum()
 
-    def _make_schedule(self, microbatches: int) -> ScheduleGPipe | Schedule1F1B | ScheduleInterleaved1F1B:
+    def _make_schedule(self, microbatches: int) -> Any:
         # Without these examples a schedule finds the shapes by a trial pass, which would add to the head's gradient.
         number = torch.zeros(1, dtype=torch.int64)
         hidden = self.hidden.detach().requires_grad_()
         loss = torch.zeros((), requires_grad=True)
         stages = [
-            PipelineStage(
+            pipelining.PipelineStage(
                 self.runners[index],
                 index,
                 self.layout.stages,
@@ -113,9 +132,11 @@ class Pipeline:
                 input_args=(number if stage.embedding else hidden,),
                 output_args=(loss if stage.head else hidden,),
                 group=self.mesh.pp,
+                dw_builder=self.runners[index].second_half if self.layout.defers_weight_gradients else None,
             )
             for index, stage in self.stages.items()
         ]
-        return SCHEDULES[self.layout.schedule](
-            stages if len(stages) > 1 else stages[0], microbatches, loss_fn=lambda loss, _: loss, scale_grads=False
+        name = self.layout.schedule
+        return SCHEDULES[name](
+            stages if name in LOOPING else stages[0], microbatches, loss_fn=lambda loss, _: loss, scale_grads=False
         )

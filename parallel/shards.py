@@ -37,17 +37,17 @@ def _local(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def sum_shared_gradients(shards: Sequence[Shard]) -> None:
+def sum_shared_gradients(shards: Sequence[Shard], device: torch.device) -> None:
     """One all-reduce per group."""
     by_group: dict[ProcessGroup, list[Tensor]] = defaultdict(list)
     for shard in shards:
         for group in shard.shared_over:
             by_group[group].append(shard.gradient)
     for group, gradients in by_group.items():
-        if len(gradients) == 1:
+        if len(gradients) == 1 and gradients[0].device.type == device.type:
             dist.all_reduce(gradients[0], group=group)
             continue
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        flat = torch.cat([gradient.flatten() for gradient in gradients]).to(device)
         dist.all_reduce(flat, group=group)
         for gradient, total in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
             gradient.copy_(total.view_as(gradient))
@@ -56,7 +56,7 @@ def sum_shared_gradients(shards: Sequence[Shard]) -> None:
 def squared_gradient_norm(shards: Sequence[Shard], device: torch.device) -> Tensor:
     """This rank's part. Summed over all ranks, it counts each parameter once."""
     gradients = [shard.gradient for shard in shards if shard.owned]
-    if device.type == "cpu":
+    if all(gradient.is_cpu for gradient in gradients):
         # A CPU norm adds in sequence, and loses digits over millions of entries. Row by row it does not.
         gradients = [torch.linalg.vector_norm(gradient, dim=-1).double() for gradient in gradients]
     return torch.nn.utils.get_total_norm(gradients).to(device, torch.float64, non_blocking=True).square()

@@ -1,7 +1,8 @@
 """The embedding and the head, each split by vocabulary over the tensor-parallel ranks (of which there may be one).
 
 Their gradients are the largest tensors in a model, so both add theirs straight into an fp32 `weight.grad`. Autograd
-would make a whole new one for every microbatch.
+would make a whole new one for every microbatch. With `through_autograd`, for an engine that relies on autograd's
+hooks, they are added into that of a stand-in, and handed on from there.
 """
 
 import math
@@ -15,14 +16,13 @@ from ..model.batch import NO_TARGET
 from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
+from .gradients import Learn, add_weight_gradient, gradient_of
 from .memory import LOGITS_BYTES
 
 
-def _gradient_of(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        weight.grad_dtype = torch.float32
-        weight.grad = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
-    return weight.grad
+def _learner(weight: Tensor, through_autograd: bool) -> Tensor:
+    """The tensor whose `.grad` is written."""
+    return weight.new_empty(()).expand(weight.shape) if through_autograd else weight
 
 
 def _locate(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
@@ -39,22 +39,24 @@ class ShardedEmbedding(nn.Module):
         super().__init__()
         self.weight = weight
         self.group = group
+        self.through_autograd = False
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return cast(Tensor, _Embed.apply(self.weight, tokens, self.group))
+        return cast(Tensor, _Embed.apply(self.weight, tokens, self.group, self.through_autograd))
 
 
 class _Embed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, tokens: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.weight, ctx.group = weight, group
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, group: ProcessGroup, through_autograd: bool) -> Tensor:
+        ctx.learner, ctx.group, ctx.through_autograd = _learner(weight, through_autograd), group, through_autograd
         ctx.rows, ctx.mine = _locate(tokens, weight, group)
         return reduce_scatter(weight.index_select(0, ctx.rows).mul_(ctx.mine), group)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
-        _gradient_of(ctx.weight).index_add_(0, ctx.rows, (all_gather(grads[0], ctx.group) * ctx.mine).float())
-        return None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None, None]:
+        gradient = gradient_of(ctx.learner)
+        gradient.index_add_(0, ctx.rows, (all_gather(grads[0], ctx.group) * ctx.mine).float())
+        return gradient if ctx.through_autograd else None, None, None, None
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,6 +79,8 @@ class FusedHead(Head):
         self.weight = weight
         self.group = group
         self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
+        self.through_autograd = False
+        self.learn: Learn = add_weight_gradient  # a zero-bubble schedule puts this off
         self.exponentiate = _exponentiate
         if device.type == "cuda":
             from .exponentiate_kernel import exponentiate  # Triton comes only with CUDA builds of torch
@@ -84,21 +88,24 @@ class FusedHead(Head):
             self.exponentiate = exponentiate
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        learning = torch.is_grad_enabled()
+        learner = _learner(self.weight, self.through_autograd) if torch.is_grad_enabled() else None
         with torch.no_grad():
             everything = all_gather(hidden.detach(), self.group)
             gradient = torch.empty_like(everything)
             chunks = math.ceil(len(everything) / self._chunk_tokens())
             losses = [
-                self._chunk_loss(hidden_chunk, target_chunk, gradient_chunk if learning else None)
+                self._chunk_loss(hidden_chunk, target_chunk, gradient_chunk, learner)
                 for hidden_chunk, target_chunk, gradient_chunk in zip(
                     everything.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True
                 )
             ]
             loss = torch.stack(losses).sum()
-        if not learning:
+        if learner is None:
             return loss
-        return cast(Tensor, _KnownGradient.apply(hidden, reduce_scatter(gradient, self.group), loss))
+        known = [(hidden, reduce_scatter(gradient, self.group))]
+        known += [(self.weight, gradient_of(learner))] if self.through_autograd else []
+        inputs, gradients = zip(*known, strict=True)
+        return cast(Tensor, _KnownGradients.apply(loss, gradients, *inputs))
 
     def whole_logits(self, hidden: Tensor, token: int) -> Tensor:
         """Those of one token, over the whole vocabulary and its padding."""
@@ -109,7 +116,7 @@ class FusedHead(Head):
         rows, dim = self.weight.shape
         return max(4 * dim, LOGITS_BYTES[self.weight.device.type] // rows) // self.weight.element_size()
 
-    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor | None) -> Tensor:
+    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learner: Tensor | None) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
         rows, counted = rows[:, None], (targets != NO_TARGET)[:, None]
         scores = self.logits(hidden)
@@ -122,34 +129,25 @@ class FusedHead(Head):
         log_totals, target_logits = all_gather(ours[None], self.group).unbind(1)
         log_total = log_totals.logsumexp(0)
 
-        if hidden_gradient is not None:
+        if learner is not None:
             # The logits' gradient is `scale * scores - one_hot`. Applying `scale` to the narrow matrices beside
             # `scores` saves a pass over the vocabulary.
             scale = (shift - log_total).exp().clamp_min(1e-30).to(scores.dtype)
             scores.scatter_(1, rows, (((picked - log_total).exp() - mine.float()) / scale).to(scores.dtype))
             scale *= counted
             torch.mul(scores @ self.weight, scale, out=hidden_gradient)
-            _add_product(_gradient_of(self.weight), scores.T, hidden * scale)
+            self.learn(learner, scores, hidden * scale)
         return ((log_total - target_logits.sum(0)) * counted).sum()
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
-
-
-class _KnownGradient(torch.autograd.Function):
-    """Joins `loss` to the graph of `hidden`, given the gradient between them."""
+class _KnownGradients(torch.autograd.Function):
+    """Joins `loss` to the graphs of `inputs`, given its gradient for each."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, gradient: Tensor, loss: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
+    def forward(ctx: Any, loss: Tensor, gradients: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0], None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.saved_tensors

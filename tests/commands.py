@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardline.conf.entry import run_command
 from shardline.train import rank
-from shardline.train.world import STORE_VARIABLE
+from shardline.train.launcher import STORE_VARIABLE
 
 SMALL = [
     "model.dim=32",
@@ -71,20 +71,22 @@ def train_here(*arguments):
     in_process(rank.run, *SMALL, "data.path=text.txt", *arguments)
 
 
-def train_on(ranks, count, *arguments, succeed=True):
+def train_on(ranks, count, *arguments, succeed=True, command=train_here):
     """On processes of the pool, which spares their start-up. Gives each rank's error message."""
     with tempfile.TemporaryDirectory() as folder:
-        messages = ranks.run(count, "cpu", _train_as_rank, os.getcwd(), f"{folder}/store", arguments)
+        messages = ranks.run(count, "cpu", _train_as_rank, os.getcwd(), f"{folder}/store", command, arguments)
     assert [message is None for message in messages] == [succeed] * count, messages
     return messages
 
 
-def _train_as_rank(device, workspace, store, arguments):
-    place = {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
+def _train_as_rank(device, workspace, store, command, arguments):
+    place = {"RANK": str(dist.get_rank())} | dict.fromkeys(
+        ("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(dist.get_world_size())
+    )
     dist.barrier()  # or a slower rank would still be connecting
     dist.destroy_process_group()
     with chdir(workspace), mock.patch.dict(os.environ, place | {STORE_VARIABLE: store, "HOME": workspace}):
         try:
-            train_here(*arguments)
+            command(*arguments)
         except SystemExit as error:
             return error.code

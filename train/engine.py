@@ -9,11 +9,16 @@ from torch import Tensor
 
 from ..conf.schema import OptimConfig
 from ..model.batch import NO_TARGET
+from ..model.initialise import initialise
 from ..model.parameters import Piece, place
-from ..parallel.parallelize import ParallelModel
+from ..model.stored import StoredTensors
+from ..parallel.mesh import Mesh
+from ..parallel.model import ParallelModel
+from ..parallel.parallelize import parallelize
 from ..parallel.shards import squared_gradient_norm, sum_shared_gradients
 from .data.loader import Microbatches
 from .hardware import peak_memory
+from .job import Job
 from .optim.optimizer import make_optimizers
 
 Wishes = Callable[[], list[int]]  # numbers for the ranks to agree on. They travel with the loss, which costs nothing
@@ -42,15 +47,31 @@ class Engine:
         self.clip_norm = config.clip_norm or math.inf
         self.optimizers = make_optimizers(model, config)
 
+    @classmethod
+    def of(cls, job: Job, mesh: Mesh, weights: StoredTensors | None) -> "Engine":
+        """Without `weights`, the model starts from random ones."""
+        spec, train, seq_len = job.config.model, job.config.train, job.config.data.seq_len
+        model = parallelize(
+            spec, job.layout, mesh, seq_len=seq_len, precision=train.precision, compile=train.compile, tuning=job.tuning
+        )
+        if weights:
+            weights.load(model.weights())
+        else:
+            initialise(model.weights(), spec, train.seed)
+        return cls(model, job.config.optim)
+
     def step(self, microbatches: Microbatches, lr: float, updates: int, wishes: Wishes = list) -> Totals:
-        """`updates` came before this one. Every rank skips it if the totals are not finite."""
         totals = self.compute_gradients(microbatches, wishes)
+        self.update(totals, lr, updates)
+        return totals
+
+    def update(self, totals: Totals, lr: float, updates: int) -> None:
+        """`updates` came before this one. Every rank skips it if the totals are not finite."""
         if totals.finite:
             clip = min(self.clip_norm / (totals.grad_norm + 1e-6), 1)
             for optimizer in self.optimizers:
                 optimizer.step(lr, clip / max(totals.targets, 1), updates)
-        self._drop_gradients()
-        return totals
+        self.model.end_step()
 
     def try_out(self, microbatches: Microbatches) -> Totals:
         """On as few of a step's microbatches as the schedule takes, and with no update."""
@@ -58,12 +79,12 @@ class Engine:
         batches = batches[: layout.microbatches_per_round(len(batches)) if layout.pp > 1 else 1]
         targets = sum(int((batch.targets != NO_TARGET).sum()) for batch in batches)
         totals = self.compute_gradients(Microbatches(batches, targets))
-        self._drop_gradients()
+        self.model.end_step()
         return totals
 
     def compute_gradients(self, microbatches: Microbatches, wishes: Wishes = list) -> Totals:
         loss = self.model.pipeline.forward_backward(microbatches.batches)
-        sum_shared_gradients(self.model.shards)
+        sum_shared_gradients(self.model.shards, loss.device)
         return self._totals(loss, squared_gradient_norm(self.model.shards, loss.device), microbatches.targets, wishes())
 
     def optimizer_state(self, owned: bool = False) -> Iterator[tuple[Piece, Tensor]]:
@@ -74,17 +95,13 @@ class Engine:
                     pieces = shard.pieces if shard.owned or not owned else ()
                     yield from place((replace(piece, name=f"{kind}/{piece.name}") for piece in pieces), tensor)
 
-    def _drop_gradients(self) -> None:
-        for shard in self.model.shards:
-            shard.parameter.grad = None
-
     def _totals(self, loss: Tensor, squared_norm: Tensor, targets: int, wishes: list[int]) -> Totals:
         """The step's only wait for the device."""
         mesh = self.model.mesh
         # Each rank fills its own column, so that one sum tells every rank all of them.
         table = torch.zeros(2 + len(wishes), mesh.size, dtype=torch.float64, pin_memory=loss.is_cuda)
-        table[:, mesh.rank] = torch.tensor([targets * mesh.speaks_for_replica, peak_memory(mesh.device), *wishes])
-        sums = torch.stack([loss * mesh.speaks_for_replica, squared_norm])
+        table[:, mesh.rank] = torch.tensor([targets * mesh.reports_targets, peak_memory(mesh.device), *wishes])
+        sums = torch.stack([loss * mesh.reports_loss, squared_norm])
         loss_sum, squares, *cells = mesh.sum(torch.cat([sums, table.flatten().to(mesh.device, non_blocking=True)]))
 
         counts, memory, *wished = _split(list(map(int, cells)), mesh.size)
@@ -99,9 +116,9 @@ def evaluate(model: ParallelModel, passes: Iterable[Microbatches]) -> tuple[floa
     with model.pipeline.inference():
         for microbatches in passes:
             losses = [model.pipeline.forward(batch) for batch in microbatches.batches]
-            if mesh.speaks_for_replica:
+            if mesh.reports_loss:
                 sums[0] += sum(loss for loss in losses if loss is not None)
-                sums[1] += microbatches.targets
+                sums[1] += microbatches.targets * mesh.reports_targets
     loss, targets = mesh.sum(sums)
     return loss / max(targets, 1), int(targets)
 

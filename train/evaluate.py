@@ -13,15 +13,16 @@ from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
+from .agreement import require_same_contents
 from .data.dataset import load_validation
 from .data.loader import Loader
 from .data.mixture import Mixture
 from .engine import evaluate
 from .hardware import inference_precision
-from .job import check_memory, checked_layout, degrees, make_job
+from .job import check_memory, degrees, make_job
 from .origin import Origin, context_of, origin_of_inference, tokenizer_for
 from .pretrained import Pretrained
-from .process import die_with_torchrun
+from .process import die_with_launcher
 from .world import explaining_out_of_memory, joining
 
 
@@ -32,15 +33,19 @@ def settle(given: Config, ranks: int) -> tuple[Config, Origin]:
         raise UserError("Name the text to evaluate on: data.val_path=FILE.")
     # There are no steps. This batch size only suits the layout's checks, and leaves the micro-batch free.
     batch_size = layout.dp * layout.pp * (config.train.micro_batch_size or 64)
-    return replace(config, train=replace(config.train, batch_size=batch_size)), origin
+    # Nor is there an optimizer, so both engines would do the same.
+    parallel = replace(config.parallel, engine="torch", offload=None, deepspeed_config=None)
+    return replace(config, parallel=parallel, train=replace(config.train, batch_size=batch_size)), origin
 
 
 def run(given: Config) -> None:
     with joining(given) as world:
         team = world.team
         config, origin = team.from_leader(lambda: settle(given, team.size))
-        layout, tokenizer = checked_layout(config, team.size), tokenizer_for(config, origin)
+        layout, tokenizer = world.layout(config), tokenizer_for(config, origin)
         rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer))
+        contents = " ".join(source.corpus.summary.fingerprint for source in rows.sources)
+        require_same_contents(team, {"The validation data": contents})
         precision = inference_precision(config.train.precision, world.hardware)
         config = replace(config, train=replace(config.train, precision=precision))
         job = team.from_leader(lambda: make_job(config, layout, world.hardware, tokenizer.size))
@@ -81,5 +86,5 @@ def _summary(config: Config, origin: Origin, rows: Mixture) -> str:
 
 
 if __name__ == "__main__":
-    die_with_torchrun()
+    die_with_launcher()
     run_command(run)

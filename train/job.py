@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..conf.schema import AUTO, Config, OptimConfig, TrainConfig
 from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
-from ..parallel.layout import RECOMPUTE_MODES, Layout, check_degrees, check_micro_batch, micro_batch_sizes
+from ..parallel.layout import RECOMPUTE_MODES, Layout
 from ..parallel.memory import estimate_memory
 from ..parallel.precision import COMPUTE_DTYPES
+from ..parallel.validity import check_degrees, check_machines, check_micro_batch, micro_batch_sizes
+from .deepspeed_config import DeepSpeedConfig
 from .hardware import Hardware, require_memory
 from .optim.schedule import default_learning_rate
 
@@ -40,6 +43,7 @@ class Job:
     layout: Layout
     steps: int  # however its length was given
     rows: int  # drawn by the end of those steps
+    tuning: dict[str, Any]  # what the user's DeepSpeed config adds
 
     @property
     def dir(self) -> Path:
@@ -55,22 +59,35 @@ class Job:
         return next(name for name in ("steps", "epochs", "tokens") if getattr(self.config.train, name))
 
 
-def degrees(config: Config, ranks: int) -> Layout:
-    """Unchecked. Data parallelism takes the ranks that are left over."""
+def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layout:
+    """Unchecked. Data parallelism takes the ranks left over. `local_ranks` share a machine: by default, all."""
     parallel = config.parallel
-    dp = parallel.dp or max(ranks // (parallel.tp * parallel.pp), 1)
-    return Layout(parallel.tp, parallel.pp, dp, schedule=parallel.schedule)
+    dp = parallel.dp or max(ranks // (parallel.tp * parallel.pp * parallel.cp), 1)
+    in_machine = math.gcd(dp * parallel.cp, (local_ranks or ranks) // parallel.tp)
+    return Layout(
+        tp=parallel.tp,
+        pp=parallel.pp,
+        cp=parallel.cp,
+        dp=dp,
+        zero=1 if parallel.zero is None else parallel.zero,
+        zero_ranks=in_machine if parallel.hybrid else parallel.zero_ranks,
+        engine=parallel.engine,
+        offload=bool(parallel.offload),
+        schedule=parallel.schedule,
+        split=tuple(parallel.split),
+    )
 
 
-def checked_layout(config: Config, ranks: int) -> Layout:
+def checked_layout(config: Config, ranks: int, local_ranks: int | None = None) -> Layout:
     """The checked layout on `ranks` ranks, as far as that needs neither the data nor a device."""
-    layout, train = degrees(config, ranks), config.train
+    layout, train = degrees(config, ranks, local_ranks), config.train
     check_degrees(layout, config.model, config.data.seq_len, train.batch_size)
     if layout.ranks != ranks:
         raise UserError(
-            f"{describe_degrees(layout)} needs {layout.ranks} ranks, but there are {ranks}. Start {layout.ranks}, "
-            f"or leave parallel.dp unset and make tp x pp one of: {listing(divisors(ranks))}."
+            f"{layout.degrees} needs {layout.ranks} ranks, but there are {ranks}. Start {layout.ranks}, "
+            f"or leave parallel.dp unset and make tp x pp x cp one of: {listing(divisors(ranks))}."
         )
+    check_machines(layout, local_ranks or ranks)
     if train.micro_batch_size:
         check_micro_batch(replace(layout, micro_batch_size=train.micro_batch_size), train.batch_size)
     if config.data.seq_len > (config.model.max_positions or config.data.seq_len):
@@ -81,15 +98,11 @@ def checked_layout(config: Config, ranks: int) -> Layout:
     return layout
 
 
-def describe_degrees(layout: Layout) -> str:
-    return f"parallel.tp={layout.tp} x parallel.pp={layout.pp} x parallel.dp={layout.dp}"
-
-
 def check_gpus(layout: Layout, local_ranks: int) -> None:
     gpus = torch.cuda.device_count()
     if local_ranks > gpus:
         raise UserError(
-            f"{describe_degrees(layout)} puts {local_ranks} ranks on this machine, which has {gpus} GPU(s). "
+            f"{layout.degrees} puts {local_ranks} ranks on this machine, which has {gpus} GPU(s). "
             f"Choose degrees whose product is one of: {listing(range(1, gpus + 1))}; or set train.device=cpu."
         )
 
@@ -102,6 +115,8 @@ def check_cpu_compiler() -> None:
 
 def check_memory(job: Job, hardware: Hardware, bytes_per_parameter: int) -> None:
     layout = job.layout
+    if layout.offload and hardware.device_type == "cuda":
+        return  # the state is not on the device
     needed = bytes_per_parameter * job.config.model.parameter_count / (layout.tp * layout.pp * layout.dp_shard)
     require_memory(needed, hardware, "Spread it over more devices with parallel.dp, parallel.tp or parallel.pp.")
 
@@ -109,7 +124,7 @@ def check_memory(job: Job, hardware: Hardware, bytes_per_parameter: int) -> None
 def less_memory(layout: Layout) -> str:
     return (
         "Lower train.micro_batch_size or data.seq_len, set parallel.recompute=full or parallel.zero=3, or raise "
-        f"parallel.tp={layout.tp} or parallel.pp={layout.pp}."
+        f"parallel.tp={layout.tp}, parallel.pp={layout.pp} or parallel.cp={layout.cp}."
     )
 
 
@@ -122,6 +137,8 @@ def make_job(
     done: Progress | None = None,
 ) -> Job:
     """`epoch` is the number of rows in the training data."""
+    ds_config = DeepSpeedConfig(config.parallel.deepspeed_config)
+    config = ds_config.filling_in(config)
     model, train = replace(config.model, vocab_size=config.model.vocab_size or tokenizer_size), config.train
     precision = train.precision
     if precision == AUTO:
@@ -129,6 +146,8 @@ def make_job(
     if precision == "fp8":
         _check_fp8(model, layout, config.data.seq_len, hardware)
     layout = _fastest_that_fits(config, model, layout, hardware, COMPUTE_DTYPES[precision].itemsize)
+    check_degrees(layout, model, config.data.seq_len, train.batch_size)
+    check_micro_batch(layout, train.batch_size)
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, steps=DEFAULT_STEPS)
     steps, rows = _length(train, config.data.seq_len, epoch, done or Progress())
@@ -141,7 +160,9 @@ def make_job(
         ),
         optim=_chosen_optimizer(config, steps),
     )
-    return Job(resolved, layout, steps, rows)
+    if layout.engine == "deepspeed":
+        _check_deepspeed(resolved.optim)
+    return Job(resolved, layout, steps, rows, ds_config.tuning(resolved, layout))
 
 
 def _length(train: TrainConfig, seq_len: int, epoch: int, done: Progress) -> tuple[int, int]:
@@ -165,6 +186,16 @@ def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
     )
 
 
+def _check_deepspeed(optim: OptimConfig) -> None:
+    if not find_spec("deepspeed"):
+        raise UserError("parallel.engine=deepspeed needs DeepSpeed. Install shardline with its `deepspeed` extra.")
+    if optim.name == "muon":
+        raise UserError(
+            "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
+            "parallel.engine=torch."
+        )
+
+
 def _check_fp8(model: ModelSpec, layout: Layout, seq_len: int, hardware: Hardware) -> None:
     if not hardware.has_fp8:
         raise UserError("train.precision=fp8 needs a GPU of compute capability 8.9 or higher. Choose bf16 or fp32.")
@@ -180,17 +211,17 @@ def _fastest_that_fits(config: Config, model: ModelSpec, layout: Layout, hardwar
     """Choose what the user left open of recomputation, zero and micro-batch. Failing all, the leanest."""
     seq_len, batch_size = config.data.seq_len, config.train.batch_size
     valid = micro_batch_sizes(layout, batch_size)
-    most_rows = MICROBATCH_TOKENS[hardware.device_type] * layout.tp // seq_len
+    most_rows = MICROBATCH_TOKENS[hardware.device_type] * layout.tp * layout.cp // seq_len
     if layout.pp > 1:
         # The pipeline idles for pp - 1 microbatches of every step.
         most_rows = min(most_rows, batch_size // (layout.dp * 8 * (layout.pp - 1)))
     sizes = [size for size in reversed(valid) if size <= most_rows] or valid[:1]
 
     candidates = [
-        replace(layout, recompute=recompute, zero=zero, micro_batch_size=size)
+        replace(layout, recompute=recompute, zero=zero, micro_batch_size=size, offload=bool(config.parallel.offload))
         for recompute, zero, size in product(
             RECOMPUTE_MODES if config.parallel.recompute is None else [config.parallel.recompute],
-            ((1, 2, 3) if layout.dp > 1 else (1,)) if config.parallel.zero is None else [config.parallel.zero],
+            ((1, 2, 3) if layout.copies > 1 else (1,)) if config.parallel.zero is None else [config.parallel.zero],
             sizes if config.train.micro_batch_size is None else [config.train.micro_batch_size],
         )
     ]

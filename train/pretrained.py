@@ -7,6 +7,7 @@ from ..model.errors import UserError, blaming
 from ..model.huggingface.config import spec_from
 from ..model.huggingface.weights import index_files
 from ..model.stored import StoredTensors
+from .agreement import require_same_contents
 from .data.tokenizer import HuggingFaceTokenizer, Tokenizer
 from .folder import holds_run
 from .hub import find_file, read_json
@@ -36,7 +37,10 @@ class Pretrained:
             return HuggingFaceTokenizer.load(self.name)
 
     def checked_weights(self, team: Team) -> StoredTensors:
-        return team.one_per_machine_first(self.weights)
+        weights = team.one_per_machine_first(self.weights)
+        if team.size > 1:
+            require_same_contents(team, {self.label: weights.fingerprint()})
+        return weights
 
     def weights(self) -> StoredTensors:
         with blaming(self.label):

@@ -18,8 +18,8 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def die_with_torchrun() -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+def die_with_launcher() -> None:
+    if "LOCAL_RANK" in os.environ:
         die_with_parent()
 
 

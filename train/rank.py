@@ -10,6 +10,7 @@ from ..model.errors import UserError
 from . import folder, hardware
 from .data.dataset import Data
 from .job import Job
+from .launcher import ignored_by_us
 from .process import catching_stop_signals, exit_code
 from .report.reporter import reporting
 from .start import Start, set_up
@@ -40,7 +41,7 @@ def _train(job: Job, data: Data, start: Start, world: World) -> int:
         return 0
     with catching_stop_signals() as signals:
         with reporting(job, done - bool(start.unrecorded), leader) as report, explaining_out_of_memory(job.layout):
-            report.say(f"{_summary(job, world, data)}\n{start.description}")
+            report.say(f"{ignored_by_us()}{_summary(job, world, data)}\n{start.description}")
             trainer = Trainer(job, world, data, start, report)
             stopped_by = trainer.run(signals)
             if stopped_by:
@@ -60,8 +61,7 @@ def _summary(job: Job, world: World, data: Data) -> str:
         [
             f"Training {config.model.parameter_count:,} parameters on {hardware.describe(world.device, layout.ranks)}, "
             f"in {config.train.precision}{', compiled' if config.train.compile else ''}",
-            f"  layout  tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={layout.zero} "
-            f"micro_batch_size={layout.micro_batch_size} recompute={layout.recompute}",
+            f"  layout  {layout.describe(config.model, config.data.seq_len)}",
             *(f"  data    {label}: {counts}" for label, _, counts in data.describe()),
             f"  length  {job.steps:,} steps of {config.train.batch_size} x {config.data.seq_len} make "
             f"{job.rows / len(data.training):.3g} epochs",

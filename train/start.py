@@ -7,12 +7,13 @@ from pathlib import Path
 from ..conf.schema import Config
 from ..model.stored import StoredTensors
 from . import folder
+from .agreement import require_same_contents, require_shared
 from .checkpoint.resume import changed_settings, newest_usable, require_same_run
 from .checkpoint.store import Checkpoint, Damaged, remove_partial, set_aside
 from .data.dataset import Data, load_data
-from .job import Job, Progress, check_cpu_compiler, check_memory, checked_layout, make_job
+from .job import Job, Progress, check_cpu_compiler, check_memory, make_job
 from .optim.schedule import learning_rate
-from .origin import context_of, origin_of_training, tokenizer_for
+from .origin import Origin, context_of, origin_of_training, tokenizer_for
 from .report.metrics import Metrics, last_recorded
 from .world import World
 
@@ -32,20 +33,14 @@ class Start:
 def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     """Checks everything, and changes the run folder only once the job is accepted."""
     team, run_dir = world.team, Path(given.run.dir or "")
+    if not world.place.one_machine:
+        require_shared(team, run_dir)
     own, damaged = newest_usable(run_dir, team)
     if not own:
         team.from_leader(lambda: folder.require_nothing_to_lose(run_dir))
     config, origin = team.from_leader(lambda: origin_of_training(given, own))  # a live run's newest step changes
-    layout = checked_layout(config, team.size)
-    if config.train.compile and world.device.type == "cpu":
-        check_cpu_compiler()
-
-    tokenizer = tokenizer_for(config, origin)
-    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer))
     progress = own.progress if own else Progress()
-    job = team.from_leader(
-        lambda: make_job(config, layout, world.hardware, tokenizer.size, len(data.training), progress)
-    )
+    job, data = job_with_data(config, origin, world, progress)
     check_memory(job, world.hardware, BYTES_PER_PARAMETER)
     if own:
         require_same_run(own, job.config, data.fingerprints)
@@ -55,6 +50,16 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
     run_id, description = own.identity if own else uuid.uuid4().hex, _about_start(job, own, origin and origin.label)
     return job, data, Start(run_id, progress, weights, context, description, unrecorded)
+
+
+def job_with_data(config: Config, origin: Origin | None, world: World, progress: Progress) -> tuple[Job, Data]:
+    team, layout = world.team, world.layout(config)
+    if config.train.compile and world.device.type == "cpu":
+        team.each(check_cpu_compiler)
+    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer_for(config, origin)))
+    require_same_contents(team, data.contents)
+    tokens, epoch = data.tokenizer.size, len(data.training)
+    return team.from_leader(lambda: make_job(config, layout, world.hardware, tokens, epoch, progress)), data
 
 
 def _unrecorded(run_dir: Path, own: Checkpoint) -> Metrics | None:

@@ -8,10 +8,8 @@ from contextlib import closing, contextmanager
 import torch
 
 from ..model.errors import UserError
-from ..model.initialise import initialise
 from ..parallel.decoder import decoding
 from ..parallel.mesh import Mesh
-from ..parallel.parallelize import parallelize
 from . import hardware
 from .checkpoint.saver import Saver
 from .checkpoint.store import set_aside_diverged
@@ -37,18 +35,12 @@ class Trainer:
         config = self.config = job.config
         self.sample = Continuation(data.tokenizer, config.generate, start.context) if config.eval.sample else None
         mesh = self.mesh = Mesh(job.layout, world.device, world.timeout)
-        train, seq_len = config.train, config.data.seq_len
-        model = parallelize(
-            config.model, job.layout, mesh, seq_len=seq_len, precision=train.precision, compile=train.compile
-        )
-        self.engine = Engine(model, config.optim)
-        if start.tensors is None:
-            initialise(model.weights(), config.model, train.seed)
-        else:
-            start.tensors.load(model.weights())
-            start.tensors.load(self.engine.optimizer_state() if start.progress.step else ())
+        self.engine = Engine.of(job, mesh, start.tensors)
+        if start.tensors and start.progress.step:
+            start.tensors.load(self.engine.optimizer_state())
         self.loader = Loader(job.layout, mesh.dp_rank, mesh.device)
-        [self.peak_flops] = mesh.sum(torch.tensor([hardware.peak_flops(mesh.device, model.dtype)], device=mesh.device))
+        own_peak = hardware.peak_flops(mesh.device, self.engine.model.dtype)
+        [self.peak_flops] = mesh.sum(torch.tensor([own_peak], device=mesh.device))
 
         state = {"run_id": start.run_id, "context": start.context, "fingerprints": data.fingerprints}
         files = data.tokenizer.kept_files() if mesh.is_leader and config.checkpoint.enabled else {}

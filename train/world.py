@@ -1,13 +1,10 @@
 """A rank takes its device and joins the others. Failures of either become messages."""
 
 import os
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,44 +13,48 @@ from ..conf.schema import Config
 from ..model.errors import UserError, first_line
 from ..parallel.layout import Layout
 from . import hardware
-from .job import check_gpus, degrees, less_memory
+from .agreement import require_same_settings
+from .job import check_gpus, checked_layout, degrees, less_memory
+from .launcher import Place, choose_interfaces, open_store
 from .team import Team
 
-# Set by our launcher. Ranks that meet through a file need no TCP store, which would listen on every interface.
-STORE_VARIABLE = "SHARDLINE_STORE_FILE"
 # Tokenising or downloading takes as long as it takes. A rank that dies meanwhile is noticed at once all the same.
 PATIENCE = timedelta(days=20)
 
 
 @dataclass(frozen=True)
 class World:
+    place: Place
     device: torch.device
     hardware: hardware.Hardware
     timeout: timedelta  # of every collective, once the work has begun
     team: Team  # for what comes before that
 
+    def layout(self, config: Config) -> Layout:
+        """Checked on every machine, since they may differ in size."""
+        return self.team.each(lambda: checked_layout(config, self.place.ranks, self.place.local_ranks))[0]
+
 
 @contextmanager
 def joining(config: Config) -> Iterator[World]:
-    ranks, local_ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = torch.device(hardware.device_type(config.train.device))
+    place, device = Place.from_environment(), torch.device(hardware.device_type(config.train.device))
+    rank, ranks, timeout = place.rank, place.ranks, timedelta(seconds=config.parallel.timeout)
     if device.type == "cuda":
-        check_gpus(degrees(config, ranks), local_ranks)
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        check_gpus(degrees(config, ranks), place.local_ranks)
+        device = torch.device("cuda", place.local_rank)
         torch.cuda.set_device(device)
     else:
         hardware.keep_freed_memory()
-    if ranks == local_ranks and Path("/sys/class/net/lo").exists():
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo")
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // place.local_ranks, 1))
+    choose_interfaces(place)
 
-    rank, timeout = int(os.environ.get("RANK", 0)), timedelta(seconds=config.parallel.timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     try:
-        dist.init_process_group(
-            backend, store=_store(rank, ranks, timeout), rank=rank, world_size=ranks, timeout=timeout
-        )
-        yield World(device, hardware.inspect(device, local_ranks), timeout, Team(PATIENCE))
+        dist.init_process_group(backend, store=open_store(place, timeout), rank=rank, world_size=ranks, timeout=timeout)
+        team = Team(PATIENCE)
+        require_same_settings(team, config)
+        yield World(place, device, hardware.inspect(device, place.local_ranks), timeout, team)
     except BaseException as error:
         # Leaving would end the other ranks' collectives with errors that bury the cause.
         if ranks == 1 and dist.is_initialized():
@@ -82,32 +83,3 @@ def explaining_out_of_memory(layout: Layout) -> Iterator[None]:
 def _causes(error: BaseException) -> list[BaseException]:
     """A pipeline schedule wraps whatever its stage raises."""
     return [error, error.__cause__] if error.__cause__ and isinstance(error, RuntimeError) else [error]
-
-
-def _store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
-    if ranks == 1:
-        return dist.HashStore()
-    if STORE_VARIABLE in os.environ:
-        return dist.FileStore(os.environ[STORE_VARIABLE], ranks)
-    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-    return dist.PrefixStore(_fresh_prefix(store, rank, ranks, timeout), store)
-
-
-def _fresh_prefix(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> str:
-    """After a restart, torchrun's store still holds the addresses of the dead ranks, and the new ones would dial those.
-
-    Its count of restarts differs among machines. So each rank asks under a new name, and the leader answers.
-    """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
-    if rank:
-        store.set(f"asking/{rank}", name)
-        prefix = store.get(f"answer/{name}").decode()
-        store.add(f"answered/{prefix}", 1)
-        return prefix
-    while store.add(f"answered/{name}", 0) < ranks - 1:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError("Not every rank has started.")
-        for asking in store.multi_get([f"asking/{other}" for other in range(1, ranks)]):
-            store.set(f"answer/{asking.decode()}", name)
-        time.sleep(0.01)
-    return name

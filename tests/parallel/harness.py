@@ -38,7 +38,7 @@ class Record:
     """Tensors are lists of (piece, values). The logits and gradients are those of the first batch."""
 
     initial: list = field(default_factory=list)
-    logits: list = field(default_factory=list)  # of (rows, columns, values)
+    logits: list = field(default_factory=list)  # of (box, values), with the rows laid end to end
     gradients: list = field(default_factory=list)
     final: list = field(default_factory=list)
     losses: list = field(default_factory=list)
@@ -94,8 +94,9 @@ def train_sharded(device, case):
         with torch.no_grad():
             logits = head.logits(all_gather(args[0], head.group))[:, : head.real_rows]
         first = head.group.rank() * len(head.weight)
-        values = logits.unflatten(0, (-1, SEQ_LEN)).float().cpu().numpy()
-        record.logits.append((next(rows), slice(first, first + logits.shape[1]), values))
+        top = next(rows).start * SEQ_LEN + model.mesh.cp.rank() * len(logits)
+        box = slice(top, top + len(logits)), slice(first, first + logits.shape[1])
+        record.logits.append((box, logits.float().cpu().numpy()))
 
     heads = [stage.head for stage in model.pipeline.stages.values() if stage.head]
     hooks = [head.register_forward_pre_hook(keep_logits) for head in heads]
@@ -104,7 +105,7 @@ def train_sharded(device, case):
         hook.remove()
     for shard in model.shards:
         record.gradients += snapshot(place(shard.pieces, shard.gradient), 1 / totals.targets)
-        shard.parameter.grad = None
+    model.end_step()
 
     # Later batches hold other numbers of documents, which must not compile anything again.
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -135,7 +136,7 @@ def train_plain(case):
         return model(batch) / (batch.targets != NO_TARGET).sum()
 
     record = Record(initial=snapshot(placed_weights(model)))
-    record.logits = model.logits(batch_of(0, documents=documents)).detach().numpy()
+    record.logits = model.logits(batch_of(0, documents=documents)).flatten(0, 1).detach().numpy()
     for step in range(STEPS):
         model.zero_grad()
         loss = mean_loss(step)

@@ -48,6 +48,35 @@ CASES = {
     "shared-units-dp2": Case(LLAMA, layout(dp=2, unit_entries=20_000)),
     "shared-units-zero3-pp2": Case(GPT2, layout(pp=2, dp=2, zero=3, micro_batch_size=1, unit_entries=10**6)),
     "shared-units-zero2-gpipe": Case(LLAMA, layout(pp=2, dp=2, zero=2, schedule="gpipe", unit_entries=10**6)),
+    "cp2": Case(LLAMA, layout(cp=2)),
+    "cp4-shares-kv-heads": Case(LLAMA, layout(cp=4, zero=3, micro_batch_size=1)),
+    "cp2-nine-heads": Case(NINE_HEADS, layout(cp=2, zero=0), optimizer="muon"),
+    "cp4-tp2-more-ranks-than-heads": Case(MQA, layout(cp=4, tp=2)),
+    "cp2-tp2-pp2-learned-positions": Case(GPT2, layout(cp=2, tp=2, pp=2), documents=False),
+    "hybrid-dp2-cp2": Case(TIED, layout(dp=2, cp=2, zero=3, zero_ranks=2), optimizer="muon"),
+    "zero-bubble": Case(TIED, layout(pp=2, schedule="zero_bubble")),
+    "zero-bubble-dp2": Case(GPT2, layout(pp=2, dp=2, schedule="zero_bubble", micro_batch_size=1)),
+    "zero-bubble-pp4-zero3": Case(LLAMA, layout(pp=4, dp=2, zero=3, schedule="zero_bubble", micro_batch_size=1)),
+    "zero-bubble-looping-in-rounds": Case(
+        TIED, layout(pp=2, dp=2, zero=2, schedule="zero_bubble", split=(0, 1, 1, 1), micro_batch_size=1, round_depth=1)
+    ),
+    "zero-bubble-shared-units": Case(GPT2, layout(pp=2, dp=2, zero=3, schedule="zero_bubble", unit_entries=10**6)),
+    "embedding-alone": Case(GPT2, layout(pp=2, dp=2, split=(0, 3)), optimizer="muon"),
+    "compiled-zero-bubble": Case(TIED, layout(pp=2, schedule="zero_bubble"), compile=True),
+    "compiled-zero-bubble-zero3-recompute": Case(
+        LLAMA, layout(pp=2, dp=2, zero=3, schedule="zero_bubble", recompute="full"), compile=True
+    ),
+    "compiled-cp2": Case(LLAMA, layout(cp=2), compile=True),
+    **{
+        f"deepspeed-zero{zero}{'-offload' * offload}": Case(
+            TIED if offload else LLAMA, layout(dp=2, zero=zero, engine="deepspeed", offload=offload)
+        )
+        for zero in (1, 2, 3)
+        for offload in (False, True)
+    },
+    "deepspeed-one": Case(GPT2, layout(engine="deepspeed", micro_batch_size=8)),
+    "deepspeed-uneven-heads": Case(NINE_HEADS, layout(tp=2, dp=2, zero=2, engine="deepspeed")),
+    "compiled-deepspeed-zero3-tp2": Case(GPT2, layout(tp=2, dp=2, zero=3, engine="deepspeed"), compile=True),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
@@ -87,14 +116,23 @@ def gradient_errors(records, plain):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_layout_matches_the_plain_model(run_on, case):
-    records, plain = run_on(case.layout.ranks, train_sharded, case), train_plain(case)
+    assert_matches(run_on, case)
+
+
+def train_both(run_on, case):
+    # DeepSpeed numbers modules from a global count, which must be the same on all ranks.
+    return run_on(case.layout.ranks, train_sharded, case, fresh=case.layout.engine == "deepspeed"), train_plain(case)
+
+
+def assert_matches(run_on, case):
+    records, plain = train_both(run_on, case)
 
     initial = assemble(each for record in records for each in record.initial)
     np.testing.assert_equal(initial, assemble(plain.initial))
 
     logits = np.full_like(plain.logits, np.nan)
-    for rows, columns, values in (each for record in records for each in record.logits):
-        logits[rows, :, columns] = values
+    for box, values in (each for record in records for each in record.logits):
+        logits[box] = values
     assert relative_error(logits, plain.logits) < 1e-5
 
     for name, error in gradient_errors(records, plain).items():
@@ -118,6 +156,14 @@ BF16_CASES = {
     "compiled-gpt2": Case(GPT2, layout(recompute="selective"), precision="bf16", compile=True, documents=False),
     "zero3-dp2": Case(LLAMA, layout(dp=2, zero=3), precision="bf16"),
     "mqa-tp2": Case(MQA, GRIDS["tp2"], precision="bf16"),
+    **{
+        f"deepspeed-zero{zero}{'-offload' * offload}": Case(
+            TIED, layout(dp=2, zero=zero, engine="deepspeed", offload=offload), precision="bf16"
+        )
+        for zero in (1, 2, 3)
+        for offload in (False, True)
+    },
+    "zero-bubble-cp2": Case(TIED, layout(pp=2, cp=2, zero=2, schedule="zero_bubble"), precision="bf16"),
     "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),
 }
@@ -125,7 +171,7 @@ BF16_CASES = {
 
 @pytest.mark.parametrize("case", BF16_CASES.values(), ids=BF16_CASES)
 def test_bf16_stays_near_fp32(run_on, case):
-    records, plain = run_on(case.layout.ranks, train_sharded, case), train_plain(case)
+    records, plain = train_both(run_on, case)
     # bf16 keeps 8 bits, so each rounding is up to 0.4%, and a gradient has passed through dozens.
     for name, error in gradient_errors(records, plain).items():
         assert error < 0.05, name

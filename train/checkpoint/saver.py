@@ -119,8 +119,7 @@ class Saver:
             for folder in (partial.parent, partial):  # not run.dir itself: if that has gone, it has been moved
                 folder.mkdir(exist_ok=True)
             for kind, snapshot in self.snapshots.items():
-                if snapshot.copies:
-                    index |= snapshot.write(partial / f"{kind}-{self.team.rank:05}.safetensors")
+                index |= snapshot.write(partial / f"{kind}-{self.team.rank:05}")
             sync(*(partial / name for name in index))
             return index, {name: checksum(partial / name) for name in index}
 

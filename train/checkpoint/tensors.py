@@ -1,5 +1,6 @@
-"""Pieces of logical tensors in safetensors files, one per rank, and the index that says where each lies."""
+"""Pieces of logical tensors in safetensors files, and the index that says where each lies."""
 
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,21 @@ class Snapshot:
         if on_gpu:
             torch.cuda.synchronize()
 
-    def write(self, file: Path) -> Index:
-        save_file({piece.name: values for piece, values in self.copies.items()}, file)
-        share_like_its_folder(file)
-        return {file.name: {piece.name: [piece.shape, piece.offset, piece.size] for piece in self.copies}}
+    def write(self, stem: Path) -> Index:
+        """A file holds one piece of a tensor, so a rank that has several writes several files."""
+        files: dict[Path, list[Piece]] = defaultdict(list)
+        written: Counter[str] = Counter()
+        for piece in self.copies:
+            suffix = f"-{written[piece.name]}" if written[piece.name] else ""
+            files[stem.with_name(f"{stem.name}{suffix}.safetensors")].append(piece)
+            written[piece.name] += 1
+        for file, pieces in files.items():
+            save_file({piece.name: self.copies[piece] for piece in pieces}, file)
+            share_like_its_folder(file)
+        return {
+            file.name: {piece.name: [piece.shape, piece.offset, piece.size] for piece in pieces}
+            for file, pieces in files.items()
+        }
 
 
 def stored_tensors(folder: Path, index: Index) -> StoredTensors:

@@ -29,6 +29,12 @@ class Data:
         sources = (f"{rows.corpus.summary.fingerprint} x {share:.6g}" for rows, share in shares)
         return {"tokenizer": self.tokenizer.fingerprint, "data": " + ".join(sources)}
 
+    @property
+    def contents(self) -> dict[str, str]:
+        """Fingerprints, by the setting that names what they are of."""
+        by_source = {label: parts[0].corpus.summary.fingerprint for label, parts in self.by_source.items()}
+        return {"data.tokenizer": self.tokenizer.fingerprint} | by_source
+
     def describe(self) -> list[tuple[str, Corpus, str]]:
         """Each source's label, corpus and counts."""
         return [(label, parts[0].corpus, _counts(parts)) for label, parts in self.by_source.items()]

@@ -20,7 +20,7 @@ class AdamW:
     def step(self, lr: float, gradient_scale: float, updates: int) -> None:
         # Matrices decay. Norm weights and biases do not.
         for ndim, weight_decay in ((2, self.config.weight_decay), (1, 0.0)):
-            shards = [shard for shard in self.shards if shard.parameter.ndim == ndim]
+            shards = [shard for shard in self.shards if shard.weight.ndim == ndim]
             if not shards:
                 continue
             device = shards[0].weight.device

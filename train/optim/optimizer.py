@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ...conf.schema import OptimConfig
-from ...parallel.parallelize import ParallelModel
+from ...parallel.model import ParallelModel
 from ...parallel.shards import Shard
 from .adamw import AdamW
 from .muon import Muon
@@ -22,7 +22,7 @@ class Optimizer(Protocol):
 def make_optimizers(model: ParallelModel, config: OptimConfig) -> list[Optimizer]:
     if config.name == "adamw":
         return [AdamW(model.shards, config)]
-    matrices = [shard for shard in model.shards if shard.in_block and shard.parameter.ndim == 2]
+    matrices = [shard for shard in model.shards if shard.in_block and shard.weight.ndim == 2]
     # A row of the embedding learns only when its token comes up, and is too slow at the matrices' rate. A head is not.
     tables = [shard for shard in model.shards if any(piece.name == "embedding.weight" for piece in shard.pieces)]
     inputs = [] if model.spec.tie_embeddings else tables

@@ -1,0 +1,51 @@
+"""Cuts a job down to a few steps in fp32, small enough that one rank can also run the whole of it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..model.errors import UserError
+from ..model.spec import ModelSpec
+from ..parallel.layout import Layout
+from ..parallel.memory import estimate_memory
+from .hardware import Hardware
+from .job import USABLE_MEMORY, Job
+
+MOST_ROWS = 2  # of a microbatch: more would show nothing new
+HIGHEST_RATE = 1e-3  # above this, rounding soon grows as large as a fault
+ALONE = Layout(recompute="full")
+
+
+def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
+    """The job on its layout, the same on one process, and in words what was changed."""
+    config, seq_len = job.config, job.config.data.seq_len
+    layout = replace(job.layout, micro_batch_size=min(job.layout.micro_batch_size, MOST_ROWS))
+    passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
+    rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
+
+    def fits(spec: ModelSpec, layout: Layout) -> bool:
+        needed = sum(estimate_memory(spec, each, seq_len, rows, itemsize=4) for each in (layout, ALONE))
+        return needed <= USABLE_MEMORY * hardware.memory_per_rank
+
+    spec, layout = next((each for each in _ever_shallower(config.model, layout) if fits(*each)), (None, layout))
+    if not spec:
+        raise UserError(
+            "Even with the fewest blocks that this layout takes, the model does not fit on one device in fp32. Verify "
+            "the layout on a smaller one: lower data.seq_len, model.ffn_dim or model.dim."
+        )
+    train = replace(config.train, precision="fp32", batch_size=rows)
+    optim = replace(config.optim, lr=min(config.optim.lr or 0, HIGHEST_RATE))
+    changes = [f"{rows} rows a step, at a constant learning rate of {optim.lr:g}"]
+    changes += ["dropout is off, since its masks depend on the layout"] * bool(spec.dropout)
+    if spec.layers < config.model.layers:
+        changes.append(f"only {spec.layers} of the {config.model.layers} blocks, so that one device holds the model")
+    small = replace(config, model=replace(spec, dropout=0.0), train=train, optim=optim)
+    spread = replace(job, config=small, layout=layout, steps=steps, rows=steps * rows)
+    return spread, replace(spread, config=replace(small, train=replace(train, compile=False)), layout=ALONE), changes
+
+
+def _ever_shallower(spec: ModelSpec, layout: Layout) -> Iterator[tuple[ModelSpec, Layout]]:
+    split = list(layout.split)
+    for layers in range(spec.layers, max(sum(map(bool, split)) or layout.stages - 1, 1) - 1, -1):
+        yield replace(spec, layers=layers), replace(layout, split=tuple(split))
+        if split:
+            split[split.index(max(split))] -= 1
