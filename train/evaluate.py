@@ -8,7 +8,6 @@ from dataclasses import replace
 from rich.console import Console
 from rich.progress import track
 
-from ..conf.entry import run_command
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.mesh import Mesh
@@ -22,7 +21,7 @@ from .hardware import inference_precision
 from .job import check_memory, degrees, make_job
 from .origin import Origin, context_of, origin_of_inference, tokenizer_for
 from .pretrained import Pretrained
-from .process import die_with_launcher
+from .process import run_as_rank
 from .world import explaining_out_of_memory, joining
 
 
@@ -86,5 +85,4 @@ def _summary(config: Config, origin: Origin, rows: Mixture) -> str:
 
 
 if __name__ == "__main__":
-    die_with_launcher()
-    run_command(run)
+    run_as_rank("shardline.train.evaluate")

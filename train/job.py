@@ -88,6 +88,8 @@ def checked_layout(config: Config, ranks: int, local_ranks: int | None = None) -
             f"or leave parallel.dp unset and make tp x pp x cp one of: {listing(divisors(ranks))}."
         )
     check_machines(layout, local_ranks or ranks)
+    if layout.engine == "deepspeed":
+        _check_deepspeed(config)
     if train.micro_batch_size:
         check_micro_batch(replace(layout, micro_batch_size=train.micro_batch_size), train.batch_size)
     if config.data.seq_len > (config.model.max_positions or config.data.seq_len):
@@ -160,8 +162,6 @@ def make_job(
         ),
         optim=_chosen_optimizer(config, steps),
     )
-    if layout.engine == "deepspeed":
-        _check_deepspeed(resolved.optim)
     return Job(resolved, layout, steps, rows, ds_config.tuning(resolved, layout))
 
 
@@ -186,14 +186,15 @@ def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
     )
 
 
-def _check_deepspeed(optim: OptimConfig) -> None:
+def _check_deepspeed(config: Config) -> None:
     if not find_spec("deepspeed"):
         raise UserError("parallel.engine=deepspeed needs DeepSpeed. Install shardline with its `deepspeed` extra.")
-    if optim.name == "muon":
+    if _chosen_optimizer(config, steps=1).name == "muon":
         raise UserError(
             "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
             "parallel.engine=torch."
         )
+    DeepSpeedConfig(config.parallel.deepspeed_config)  # so that a bad file shows before the data is prepared
 
 
 def _check_fp8(model: ModelSpec, layout: Layout, seq_len: int, hardware: Hardware) -> None:

@@ -6,7 +6,7 @@ import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
@@ -18,9 +18,22 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def die_with_launcher() -> None:
+def run_as_rank(module: str) -> None:
+    """The `run` function of `module`, with the command line's config."""
     if "LOCAL_RANK" in os.environ:
-        die_with_parent()
+        die_with_parent()  # before the imports, which take seconds
+    from ..conf.entry import lazily, run_command
+
+    try:
+        run_command(lazily(module))
+    except SystemExit as failure:
+        if not isinstance(failure.code, str):
+            raise
+        # The rank has not left its groups, and their threads may abort an interpreter that is shutting down.
+        with suppress(OSError):
+            sys.stdout.flush()
+        print(failure.code, file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def discard_output() -> None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ..conf.entry import run_command
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..model.parameters import logical_parameters, place
@@ -22,7 +21,7 @@ from .data.loader import Loader, Microbatches
 from .engine import Engine, Totals
 from .job import Job, Progress
 from .origin import origin_of_training
-from .process import die_with_launcher
+from .process import run_as_rank
 from .start import job_with_data
 from .trial import trial_jobs
 from .world import World, explaining_out_of_memory, joining
@@ -138,5 +137,4 @@ def _conclude(differences: list[Difference]) -> None:
 
 
 if __name__ == "__main__":
-    die_with_launcher()
-    run_command(run)
+    run_as_rank("shardline.train.verify")

@@ -1,72 +1,19 @@
 """What happens to real jobs: signals, kills, hangs and full disks. Each must end where an undisturbed run does."""
 
-import os
 import resource
 import signal
 import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from shardline.train.checkpoint.store import saved_steps
 
-from ..commands import SMALL, TORCHRUN, column, python_module, train_on
+from ..commands import TORCHRUN, column, python_module, train_on
+from .jobs import ENDLESS, running, steps_done
 
-ENDLESS = [*SMALL, "data.path=text.txt", "train.steps=100000", "optim.warmup_steps=5", "run.dir=run"]
 LAUNCHER = ["shardline.launch", "train", *ENDLESS, "parallel.dp=2"]
 BY_HAND = [*TORCHRUN, "--nproc-per-node=2"]
-
-
-class Job:
-    def __init__(self, process):
-        self.process, self.seen = process, set()
-
-    def wait_for(self, condition):
-        deadline = time.monotonic() + 90
-        while not condition():
-            assert self.process.poll() is None and time.monotonic() < deadline, self.output
-            time.sleep(0.01)
-        self.seen |= set(self.process.children(recursive=True))
-
-    def wait_for_step(self, step):
-        self.wait_for(lambda: steps_done() >= step)
-
-    def rank(self, number):
-        return next(child for child in self.process.children() if child.environ()["RANK"] == str(number))
-
-    def end(self):
-        """Its exit code, once no process of it is left."""
-        code = self.process.wait(100)
-        left = psutil.wait_procs(self.seen, timeout=1)[1]
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in left), left
-        return code
-
-    @property
-    def output(self):
-        return Path(".output").read_text()
-
-
-@contextmanager
-def running(*arguments, **options):
-    environment = os.environ | {"TMPDIR": os.getcwd()}  # a killed launcher cannot clear up
-    with open(".output", "w") as output:
-        options = {"stdout": output, "stderr": output, "env": environment} | options
-        job = Job(psutil.Popen([sys.executable, "-m", *arguments], **options))
-    try:
-        yield job
-    finally:
-        for process in (job.process, *job.seen):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-def steps_done():
-    file = Path("run/metrics.jsonl")
-    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 def check_that_it_goes_on_exactly(ranks):
