@@ -34,6 +34,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m bench.throughput --allocator
 	.venv-bench/bin/python -m bench.time_to_loss
 	.venv-bench/bin/python -m bench.scaling
+	.venv-bench/bin/python -m bench.plan
 	.venv-bench/bin/python -m bench.generation
 	.venv-bench/bin/python -m bench.data
 	.venv-bench/bin/python -m bench.saving

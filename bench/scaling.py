@@ -13,7 +13,7 @@ from .shapes import SHAPES, Layout, Shape
 from .throughput import UNTIMED_STEPS
 
 MIB = 2**20
-WIDE = Shape(dim=512, layers=4, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=512, seq_len=16, rows=8)
+WIDE = Shape(dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=512, seq_len=16, rows=8)
 
 
 class Bench:
@@ -65,7 +65,7 @@ class Bench:
         print(
             "zero=3: the peak tensor bytes on a rank that each added parameter costs, and the deeper model's peak MiB"
         )
-        deep = replace(WIDE, layers=3 * WIDE.layers)
+        deep = replace(WIDE, layers=2 * WIDE.layers)
         added = (deep.layers - WIDE.layers) * (WIDE.block_flops // 6 - WIDE.seq_len * WIDE.dim)
         for engine in ("torch", "deepspeed"):
             for ranks in (1, 2, 4, 8):

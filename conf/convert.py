@@ -12,6 +12,7 @@ from .schema import Config
 # From the sections' classes. An instance would have derived some of its values from the defaults of the others.
 SCHEMA = OmegaConf.structured(Config(**{section.name: cast(Any, section.type) for section in fields(Config)}))
 DEFAULTS = cast(dict[str, Any], OmegaConf.to_container(SCHEMA))
+FOR_PLANNING = ("cluster", "plan")  # a layout that has been chosen needs neither
 SAVED_HEADER = "# The settings of a shardline run, as resolved.\n"
 
 
@@ -25,7 +26,8 @@ def config_from(settings: dict[str, Any]) -> Config:
 
 def to_yaml(config: Config) -> str:
     """A config file that `--config-dir` and `--config-name` can run again."""
-    return SAVED_HEADER + OmegaConf.to_yaml({"defaults": ["no_presets", "_self_"], **literal(asdict(config))})
+    settings = {name: section for name, section in asdict(config).items() if name not in FOR_PLANNING}
+    return SAVED_HEADER + OmegaConf.to_yaml({"defaults": ["no_presets", "_self_"], **literal(settings)})
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 # The defaults without the `model=` and `optim=` groups. A saved config builds on this, since it would override them.
 defaults:
   - shardline_schema
+  - cluster.gpu: local
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
   - _self_

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ..model.errors import UserError, require_choice, require_range
 from ..model.sampling import Sampling
 from ..model.spec import ModelSpec
+from ..parallel.cluster import Cluster
 from ..parallel.layout import ENGINES, RECOMPUTE_MODES, STAGES_PER_RANK
 
 AUTO = "auto"
@@ -78,6 +79,7 @@ class DataConfig(SourceConfig):
 
 @dataclass
 class ParallelConfig:
+    auto: bool = False
     tp: int = 1
     pp: int = 1
     cp: int = 1
@@ -230,6 +232,19 @@ class VerifyConfig:
 
 
 @dataclass
+class PlanConfig:
+    json: bool = False
+    top: int = 10
+    dry_run: bool = False
+    real_tensors: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("plan", self, "top", 1)
+        if self.real_tensors and not self.dry_run:
+            raise UserError("plan.real_tensors is for a dry run. Add plan.dry_run=true.")
+
+
+@dataclass
 class Config:
     model: ModelSpec
     data: DataConfig
@@ -243,3 +258,13 @@ class Config:
     generate: GenerateConfig
     export: ExportConfig
     verify: VerifyConfig
+    cluster: Cluster
+    plan: PlanConfig
+
+    @property
+    def fine_tuning(self) -> bool:
+        return bool(self.model.pretrained or self.train.init_from)
+
+    @property
+    def optimizer(self) -> str:
+        return self.optim.name if self.optim.name != AUTO else "adamw" if self.fine_tuning else "muon"

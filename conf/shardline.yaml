@@ -2,4 +2,5 @@ defaults:
   - no_presets
   - model: tiny
   - optim: null
+  - parallel: null
   - _self_

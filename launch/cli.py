@@ -9,6 +9,7 @@ COMMANDS = {
     "eval": "print the loss and perplexity of run.dir or model.pretrained",
     "generate": "continue generate.prompt with run.dir or model.pretrained",
     "export": "write run.dir or model.pretrained to export.dir, as a Hugging Face model",
+    "plan": "predict memory and speed, and rank the layouts of cluster.gpus devices of type cluster.gpu",
     "verify": "check that a layout computes what one process does",
 }
 

@@ -8,6 +8,7 @@ from ..train.checkpoint.store import newest_readable
 from ..train.data.locate import training_sources
 from ..train.folder import default_run_dir
 from ..train.origin import origin_of_training
+from ..train.planning import with_planned_layout
 from .sweep import job_dir
 from .torchrun import ranks_for, start_ranks
 
@@ -16,4 +17,5 @@ def run(given: Config) -> int:
     run_dir = job_dir(given.run.dir or default_run_dir(given))
     config, _ = origin_of_training(given, newest_readable(Path(run_dir).expanduser()))
     training_sources(config.data)
+    config = with_planned_layout(config)
     return start_ranks("shardline.train", replace(config, run=replace(config.run, dir=run_dir)), ranks_for(config))

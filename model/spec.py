@@ -1,12 +1,14 @@
 """The shape of a model, and what follows from it by arithmetic alone."""
 
+import math
 from dataclasses import dataclass
 
 from .errors import UserError, listing, require_choice, require_range
 
 
 def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+    small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 @dataclass
@@ -83,29 +85,55 @@ class ModelSpec:
         return dict.fromkeys(("gate", "up") if self.activation == "swiglu" else ("up",), self.ffn_dim)
 
     @property
+    def blocks(self) -> int:
+        return self.layers
+
+    @property
+    def block_matrices(self) -> list[tuple[int, int]]:
+        widths = *self.qkv_widths.values(), self.heads * self.head_dim, *self.up_widths.values(), self.ffn_dim
+        return [(width, self.dim) for width in widths]
+
+    @property
     def block_weights(self) -> int:
         """Entries in one block's matrices."""
-        attention = sum(self.qkv_widths.values()) + self.heads * self.head_dim
-        return self.dim * (attention + sum(self.up_widths.values()) + self.ffn_dim)
+        return sum(rows * columns for rows, columns in self.block_matrices)
 
     @property
     def head_weights(self) -> int:
         return self.dim * self.vocab_size
 
     @property
+    def position_weights(self) -> int:
+        return self.dim * (self.max_positions or 0) if self.positions == "learned" else 0
+
+    @property
+    def parameters_by_component(self) -> dict[str, int]:
+        qkv, up = sum(self.qkv_widths.values()), sum(self.up_widths.values())
+        attention = self.dim * (qkv + self.heads * self.head_dim) + qkv * (self.bias or self.qkv_bias)
+        norms = (2 * self.layers + 1) * self.dim * (2 if self.norm == "layer" else 1)
+        return {
+            "attention": self.layers * (attention + self.dim * self.bias),
+            "ffn": self.layers * (self.dim * (up + self.ffn_dim) + (up + self.dim) * self.bias),
+            "embeddings": self.head_weights * (1 if self.tie_embeddings else 2) + self.position_weights,
+            "norms": norms + self.layers * 2 * self.head_dim * self.qk_norm,
+        }
+
+    @property
     def parameter_count(self) -> int:
-        norm = self.dim * (2 if self.norm == "layer" else 1)
-        vectors = 2 * norm + 2 * self.head_dim * self.qk_norm
-        vectors += sum(self.qkv_widths.values()) * (self.bias or self.qkv_bias)
-        vectors += (sum(self.up_widths.values()) + 2 * self.dim) * self.bias
-        positions = self.dim * (self.max_positions or 0) if self.positions == "learned" else 0
-        vocabulary = self.head_weights * (1 if self.tie_embeddings else 2)
-        return self.layers * (self.block_weights + vectors) + norm + positions + vocabulary
+        return sum(self.parameters_by_component.values())
+
+    @property
+    def cached_values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def attention_flops(self, seq_len: int) -> int:
+        """Per token and block, forward and backward. Causal attention counts at half."""
+        unseen = max(seq_len - (self.sliding_window or seq_len), 0)
+        return 6 * self.heads * self.head_dim * (seq_len - unseen**2 // seq_len)
 
     def block_flops(self, seq_len: int) -> int:
-        """Per token, forward and backward. Causal attention counts at half, and recomputation not at all."""
-        unseen = max(seq_len - (self.sliding_window or seq_len), 0)
-        return 6 * (self.block_weights + self.heads * self.head_dim * (seq_len - unseen**2 // seq_len))
+        """Per token, forward and backward, without recomputation."""
+        return 6 * self.block_weights + self.attention_flops(seq_len)
 
     @property
     def head_flops(self) -> int:

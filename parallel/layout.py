@@ -8,6 +8,7 @@ from ..model.spec import ModelSpec, divisors
 
 STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zero_bubble": 1}  # by schedule, unless split by hand
 LOOPING = ("interleaved", "zero_bubble")  # a microbatch may pass each rank several times
+VOCABULARY_MULTIPLE = 64  # matmul kernels are much slower on odd sizes such as GPT-2's 50,257
 ENGINES = ("torch", "deepspeed")
 RECOMPUTE_MODES = ("none", "selective", "full")  # fastest first
 
@@ -64,7 +65,7 @@ class Layout:
         words += [f"engine={self.engine}"] * (self.engine != "torch") + ["offload=true"] * self.offload
         words.append(f"micro_batch_size={self.micro_batch_size} recompute={self.recompute}")
         if self.pp > 1:
-            counts = ",".join(str(len(layers)) for layers in split_layers(spec, seq_len, self))
+            counts = ",".join(map(str, blocks_per_stage(spec, seq_len, self)))
             words.append(f"schedule={self.schedule} split=[{counts}]")
         return " ".join(words)
 
@@ -90,12 +91,13 @@ class Layout:
 
 def split_layers(spec: ModelSpec, seq_len: int, layout: Layout) -> list[range]:
     """Each stage's blocks."""
-    counts = layout.split or _balanced(spec, seq_len, layout)
-    return [range(*bounds) for bounds in pairwise(accumulate(counts, initial=0))]
+    return [range(*bounds) for bounds in pairwise(accumulate(blocks_per_stage(spec, seq_len, layout), initial=0))]
 
 
-def _balanced(spec: ModelSpec, seq_len: int, layout: Layout) -> list[int]:
-    """The costliest rank is as cheap as can be. The last stage may hold the head alone."""
+def blocks_per_stage(spec: ModelSpec, seq_len: int, layout: Layout) -> tuple[int, ...]:
+    """Unless given, such that the costliest rank is as cheap as can be. The last stage may hold the head alone."""
+    if layout.split:
+        return layout.split
     block, counts = spec.block_flops(seq_len), [1] * (layout.stages - 1) + [0]
     by_stage = [block] * (layout.stages - 1) + [spec.head_flops]
     by_rank = [sum(by_stage[rank :: layout.pp]) for rank in range(layout.pp)]
@@ -106,7 +108,7 @@ def _balanced(spec: ModelSpec, seq_len: int, layout: Layout) -> list[int]:
         counts[stage] += 1
         by_stage[stage] += block
         by_rank[rank] += block
-    return counts
+    return tuple(counts)
 
 
 def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
@@ -119,6 +121,11 @@ def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
         for key, ranks in enumerate(_deal(range(tp), spec.kv_heads))
         for queries in _deal(range(key * group, (key + 1) * group), len(ranks))
     ]
+
+
+def padded_vocabulary(spec: ModelSpec, tp: int) -> int:
+    """Rows of the embedding and the head on each rank."""
+    return VOCABULARY_MULTIPLE * math.ceil(spec.vocab_size / (VOCABULARY_MULTIPLE * tp))
 
 
 def context_heads(heads: int, kv_heads: int, cp: int) -> tuple[int, int]:

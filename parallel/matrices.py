@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..model.parameters import Piece
+from .memory import MUON_ROUND_ENTRIES
 from .mesh import Mesh
 from .shards import Shard
-
-ROUND_ENTRIES = {"cpu": 2**20, "cuda": 2**27}  # per rank: enough to fill the device, and no more memory than that
 
 
 class MatrixExchange:
@@ -40,7 +39,7 @@ class MatrixExchange:
         ranks, first, entries = self.group.size(), 0, 0
         for dealt in range(ranks, len(names) + ranks, ranks):
             entries += math.prod(self.shapes[names[dealt - ranks]])
-            if entries >= ROUND_ENTRIES[self.device.type] or dealt >= len(names):
+            if entries >= MUON_ROUND_ENTRIES[self.device.type] or dealt >= len(names):
                 yield [names[first + rank : dealt : ranks] for rank in range(ranks)]
                 first, entries = dealt, 0
 

@@ -1,5 +1,6 @@
 """Runs microbatches through the stages of this rank, on a schedule from torch.distributed.pipelining."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -26,15 +27,15 @@ SCHEDULES: dict[str, Any] = {
 
 
 class _MicrobatchRunner(nn.Module):
-    """Runs a stage on a microbatch given by its number, since a schedule can only hand out slices of tensors.
+    """Runs a stage on one microbatch after another. A schedule takes them in order, but could only hand out slices.
 
     It also hides FSDP from the schedule, which would put off every reduction to the end of the step.
     """
 
-    def __init__(self, stage: Transformer, microbatches: list[Batch], layout: Layout) -> None:
+    def __init__(self, stage: Transformer, layout: Layout) -> None:
         super().__init__()
         self.stage = stage
-        self.microbatches = microbatches
+        self.waiting: deque[Batch] = deque()
         self.zero = layout.zero
         self.deferring = layout.defers_weight_gradients
         self.in_last_backward = False
@@ -42,10 +43,9 @@ class _MicrobatchRunner(nn.Module):
         if self.deferring:
             defer_products(stage, self.products.append, layout.tp)
 
-    def forward(self, hidden: Tensor | None, number: Tensor) -> Tensor:
-        index = int(number)
-        output = self.stage(self.microbatches[index], None if self.stage.embedding else hidden)
-        output.register_hook(partial(self._before_backward, index == len(self.microbatches) - 1))
+    def forward(self, hidden: Tensor | None) -> Tensor:
+        output = self.stage(self.waiting.popleft(), None if self.stage.embedding else hidden)
+        output.register_hook(partial(self._before_backward, not self.waiting))
         return output
 
     def _before_backward(self, last: bool, _gradient: Tensor) -> None:
@@ -65,25 +65,25 @@ class Pipeline:
         self.mesh = mesh
         self.layout = layout
         self.hidden = hidden
-        self.microbatches: list[Batch] = []
-        self.runners = {index: _MicrobatchRunner(stage, self.microbatches, layout) for index, stage in stages.items()}
+        self.runners = {index: _MicrobatchRunner(stage, layout) for index, stage in stages.items()}
         self.schedule = None
 
     def forward_backward(self, microbatches: Sequence[Batch]) -> Tensor:
         """The summed loss, or zero on a rank without the last stage. Every call must make rounds of one size."""
-        self.microbatches[:] = microbatches
-        numbers = torch.arange(len(microbatches))
+        for runner in self.runners.values():
+            runner.waiting = deque(microbatches)
         losses: list[Tensor] = []
         if self.layout.pp == 1:
-            for number in numbers:
-                losses.append(self.runners[0](None, number))
+            for _ in microbatches:
+                losses.append(self.runners[0](None))
                 losses[-1].backward()
             return self._total(losses)
-        for round_numbers in numbers.split(self.layout.microbatches_per_round(len(microbatches))):
-            self.schedule = self.schedule or self._make_schedule(len(round_numbers))
-            # A schedule insists on an input and a target. Ours are in the microbatches, so the numbers stand in.
-            inputs, found = (round_numbers,) if 0 in self.stages else (), []
-            self.schedule.step(*inputs, number=round_numbers, target=round_numbers, losses=found, return_outputs=False)
+        # A schedule insists on an input and a target. Ours are in the microbatches, so this stands in.
+        blank = torch.zeros(self.layout.microbatches_per_round(len(microbatches)))
+        self.schedule = self.schedule or self._make_schedule(len(blank))
+        for _ in range(len(microbatches) // len(blank)):
+            inputs, found = (blank,) if 0 in self.stages else (), []
+            self.schedule.step(*inputs, target=blank, losses=found, return_outputs=False)
             losses += found
         return self._total(losses)
 
@@ -120,7 +120,6 @@ class Pipeline:
 
     def _make_schedule(self, microbatches: int) -> Any:
         # Without these examples a schedule finds the shapes by a trial pass, which would add to the head's gradient.
-        number = torch.zeros(1, dtype=torch.int64)
         hidden = self.hidden.detach().requires_grad_()
         loss = torch.zeros((), requires_grad=True)
         stages = [
@@ -129,7 +128,7 @@ class Pipeline:
                 index,
                 self.layout.stages,
                 self.mesh.device,
-                input_args=(number if stage.embedding else hidden,),
+                input_args=(torch.zeros(1) if stage.embedding else hidden,),
                 output_args=(loss if stage.head else hidden,),
                 group=self.mesh.pp,
                 dw_builder=self.runners[index].second_half if self.layout.defers_weight_gradients else None,

@@ -16,12 +16,11 @@ from ..model.parameters import ParameterMap
 from ..model.spec import ModelSpec
 from ..model.transformer import Transformer
 from .collectives import gather_features, gather_tokens, scatter_tokens
-from .layout import split_heads
+from .layout import VOCABULARY_MULTIPLE, split_heads
 from .vocabulary import FusedHead, ShardedEmbedding
 
 OUTPUTS, INPUTS = 0, 1  # the dim of a weight that is split: column- and row-parallel, in Megatron's terms
 PLAN = {"attention.qkv": OUTPUTS, "attention.out": INPUTS, "ffn.up": OUTPUTS, "ffn.down": INPUTS}
-VOCABULARY_MULTIPLE = 64  # matmul kernels are much slower on odd sizes such as GPT-2's 50,257
 KV_MULTIPLE = 8  # fp8 needs a multiple of 16 rows, which K and V make together
 
 

@@ -3,12 +3,21 @@
 from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
 from .layout import LOOPING, STAGES_PER_RANK, Layout
+from .workload import Workload
 
 
 def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
     """Those that divide a replica's rows into a number of microbatches that the schedule takes."""
     rows = batch_size // layout.dp
     return [size for size in divisors(rows) if layout.can_schedule(rows // size)]
+
+
+def check_layout(layout: Layout, work: Workload, local_ranks: int) -> None:
+    check_degrees(layout, work.spec, work.seq_len, work.batch_size)
+    check_machines(layout, local_ranks)
+    check_micro_batch(layout, work.batch_size)
+    if work.precision == "fp8":
+        _check_fp8(layout, work)
 
 
 def check_degrees(layout: Layout, spec: ModelSpec, seq_len: int, batch_size: int) -> None:
@@ -80,6 +89,18 @@ def _check_state(layout: Layout) -> None:
     }
     for feature in filter(lacking.get, lacking):
         raise UserError(f"parallel.engine=deepspeed has no {feature}. Leave that out, or set parallel.engine=torch.")
+
+
+def _check_fp8(layout: Layout, work: Workload) -> None:
+    spec = work.spec
+    sizes = {
+        "model.dim": spec.dim,
+        "model.head_dim": spec.head_dim,
+        "data.seq_len / parallel.cp": work.seq_len / layout.cp,
+    }
+    for name, size in (sizes | {"model.ffn_dim / parallel.tp": spec.ffn_dim / layout.tp}).items():
+        if size % 16:
+            raise UserError(f"train.precision=fp8 needs {name} to be a multiple of 16, not {size:g}. Or choose bf16.")
 
 
 def _check_rows(layout: Layout, batch_size: int) -> None:

@@ -17,7 +17,7 @@ from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
 from .gradients import Learn, add_weight_gradient, gradient_of
-from .memory import LOGITS_BYTES
+from .workload import loss_chunk_tokens
 
 
 def _learner(weight: Tensor, through_autograd: bool) -> Tensor:
@@ -112,9 +112,8 @@ class FusedHead(Head):
         return all_gather(self.logits(all_gather(hidden, self.group)[token]), self.group)
 
     def _chunk_tokens(self) -> int:
-        """Each chunk costs a pass over the weight's gradient, so a chunk of logits is at least as large as that."""
         rows, dim = self.weight.shape
-        return max(4 * dim, LOGITS_BYTES[self.weight.device.type] // rows) // self.weight.element_size()
+        return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type)
 
     def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learner: Tensor | None) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)

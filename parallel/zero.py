@@ -28,8 +28,6 @@ from .pipeline import Pipeline
 from .shards import Shard
 from .vocabulary import FusedHead, ShardedEmbedding
 
-BUCKET_ENTRIES = 5 * 10**8  # DeepSpeed's default, which it allocates however small the model
-
 
 def shard_with_deepspeed(
     stage: Transformer,
@@ -41,7 +39,7 @@ def shard_with_deepspeed(
     tuning: dict[str, Any],
 ) -> ParallelModel:
     deepspeed, shapes = _import_for(mesh.device), {name: tuple(each.shape) for name, each in stage.named_parameters()}
-    config = _config(layout, dtype, sum(each.numel() for each in stage.parameters()), tuning)
+    config = _config(layout, dtype, stage.spec.block_weights // layout.tp, tuning)
     for table in (stage.embedding, stage.head):
         assert isinstance(table, ShardedEmbedding | FusedHead)
         table.through_autograd = True
@@ -79,8 +77,9 @@ def _import_for(device: torch.device) -> Any:
     return deepspeed
 
 
-def _config(layout: Layout, dtype: torch.dtype, entries: int, tuning: dict[str, Any]) -> dict[str, Any]:
-    bucket = min(entries, BUCKET_ENTRIES) // 8 * 8 + 8
+def _config(layout: Layout, dtype: torch.dtype, block: int, tuning: dict[str, Any]) -> dict[str, Any]:
+    # DeepSpeed's own sizes would keep a model of a billion parameters whole. These are about those of an FSDP unit.
+    bucket = max(block, layout.unit_entries) // 8 * 8
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
         "gradient_accumulation_steps": 2,  # any number over 1: each pass is told whether it is the last
@@ -93,6 +92,8 @@ def _config(layout: Layout, dtype: torch.dtype, entries: int, tuning: dict[str, 
         "zero_optimization": {
             "stage": layout.zero,
             "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_reuse_distance": 0,
             "offload_optimizer": {"device": "cpu" if layout.offload else "none"},
         },
     }

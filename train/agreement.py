@@ -13,7 +13,7 @@ from ..conf.schema import Config
 from ..model.errors import UserError
 from .team import Team
 
-LEADER_DECIDES = ("run.dir", "wandb.")  # often made from ${now:...}, which differs from rank to rank
+LEADER_DECIDES = ("run.dir", "wandb.")  # often made from ${now:...}, which differs among ranks
 VISIBLE_WITHIN = 10  # seconds, for a new file on a network file system
 
 

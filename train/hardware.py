@@ -7,6 +7,7 @@ import resource
 import time
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from ..model.errors import UserError
@@ -46,6 +47,11 @@ def inspect(device: torch.device, local_ranks: int) -> Hardware:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     fast_bf16 = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return Hardware("cpu", fast_bf16, has_fp8=False, memory_per_rank=memory // local_ranks)
+
+
+def cores() -> int:
+    """Those that this process may run on."""
+    return min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity() or ()) or 1)
 
 
 def inference_precision(setting: str, hardware: Hardware) -> str:

@@ -14,18 +14,17 @@ import torch
 
 from ..conf.schema import AUTO, Config, OptimConfig, TrainConfig
 from ..model.errors import UserError, listing
-from ..model.spec import ModelSpec, divisors
+from ..model.spec import divisors
 from ..parallel.layout import RECOMPUTE_MODES, Layout
-from ..parallel.memory import estimate_memory
-from ..parallel.precision import COMPUTE_DTYPES
-from ..parallel.validity import check_degrees, check_machines, check_micro_batch, micro_batch_sizes
+from ..parallel.memory import USABLE_MEMORY, estimate_memory
+from ..parallel.planner import useful_micro_batches, zero_stages
+from ..parallel.validity import check_degrees, check_layout, check_machines, check_micro_batch
+from ..parallel.workload import Workload
 from .deepspeed_config import DeepSpeedConfig
 from .hardware import Hardware, require_memory
 from .optim.schedule import default_learning_rate
+from .planning import workload_of
 
-# Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
-MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 65536}
-USABLE_MEMORY = 0.85  # the rest goes to fragmentation and to the libraries' own buffers
 DEFAULT_STEPS = 200
 
 
@@ -146,10 +145,9 @@ def make_job(
     if precision == AUTO:
         precision = "bf16" if hardware.fast_bf16 else "fp32"
     if precision == "fp8":
-        _check_fp8(model, layout, config.data.seq_len, hardware)
-    layout = _fastest_that_fits(config, model, layout, hardware, COMPUTE_DTYPES[precision].itemsize)
-    check_degrees(layout, model, config.data.seq_len, train.batch_size)
-    check_micro_batch(layout, train.batch_size)
+        _check_fp8(hardware)
+    work = workload_of(replace(config, model=model), precision, hardware.device_type)
+    layout = _fastest_that_fits(config, work, layout, hardware.memory_per_rank)
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, steps=DEFAULT_STEPS)
     steps, rows = _length(train, config.data.seq_len, epoch, done or Progress())
@@ -176,12 +174,11 @@ def _length(train: TrainConfig, seq_len: int, epoch: int, done: Progress) -> tup
 
 
 def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
-    optim, fine_tuning = config.optim, bool(config.model.pretrained or config.train.init_from)
-    name = optim.name if optim.name != AUTO else "adamw" if fine_tuning else "muon"
+    optim, name = config.optim, config.optimizer
     return replace(
         optim,
         name=name,
-        lr=default_learning_rate(name, config.model.dim, fine_tuning) if optim.lr is None else optim.lr,
+        lr=default_learning_rate(name, config.model.dim, config.fine_tuning) if optim.lr is None else optim.lr,
         warmup_steps=min(steps // 20, 2000) if optim.warmup_steps is None else optim.warmup_steps,
     )
 
@@ -189,7 +186,7 @@ def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
 def _check_deepspeed(config: Config) -> None:
     if not find_spec("deepspeed"):
         raise UserError("parallel.engine=deepspeed needs DeepSpeed. Install shardline with its `deepspeed` extra.")
-    if _chosen_optimizer(config, steps=1).name == "muon":
+    if config.optimizer == "muon":
         raise UserError(
             "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
             "parallel.engine=torch."
@@ -197,35 +194,29 @@ def _check_deepspeed(config: Config) -> None:
     DeepSpeedConfig(config.parallel.deepspeed_config)  # so that a bad file shows before the data is prepared
 
 
-def _check_fp8(model: ModelSpec, layout: Layout, seq_len: int, hardware: Hardware) -> None:
+def _check_fp8(hardware: Hardware) -> None:
     if not hardware.has_fp8:
         raise UserError("train.precision=fp8 needs a GPU of compute capability 8.9 or higher. Choose bf16 or fp32.")
     if not find_spec("torchao"):
         raise UserError("train.precision=fp8 needs torchao. Install shardline with its `fp8` extra, or choose bf16.")
-    sizes = {"model.dim": model.dim, "model.head_dim": model.head_dim, "data.seq_len": seq_len}
-    for name, size in (sizes | {"model.ffn_dim / parallel.tp": model.ffn_dim / layout.tp}).items():
-        if size % 16:
-            raise UserError(f"train.precision=fp8 needs {name} to be a multiple of 16, not {size:g}. Or choose bf16.")
 
 
-def _fastest_that_fits(config: Config, model: ModelSpec, layout: Layout, hardware: Hardware, itemsize: int) -> Layout:
+def _fastest_that_fits(config: Config, work: Workload, layout: Layout, memory: int) -> Layout:
     """Choose what the user left open of recomputation, zero and micro-batch. Failing all, the leanest."""
-    seq_len, batch_size = config.data.seq_len, config.train.batch_size
-    valid = micro_batch_sizes(layout, batch_size)
-    most_rows = MICROBATCH_TOKENS[hardware.device_type] * layout.tp * layout.cp // seq_len
-    if layout.pp > 1:
-        # The pipeline idles for pp - 1 microbatches of every step.
-        most_rows = min(most_rows, batch_size // (layout.dp * 8 * (layout.pp - 1)))
-    sizes = [size for size in reversed(valid) if size <= most_rows] or valid[:1]
-
+    # A pipeline idles for pp - 1 microbatches of every step.
+    most_rows = work.batch_size // (layout.dp * max(8 * (layout.pp - 1), 1))
+    useful = useful_micro_batches(work, layout)
+    sizes = [size for size in reversed(useful) if size <= most_rows] or useful[:1]
     candidates = [
         replace(layout, recompute=recompute, zero=zero, micro_batch_size=size, offload=bool(config.parallel.offload))
         for recompute, zero, size in product(
             RECOMPUTE_MODES if config.parallel.recompute is None else [config.parallel.recompute],
-            ((1, 2, 3) if layout.copies > 1 else (1,)) if config.parallel.zero is None else [config.parallel.zero],
+            zero_stages(layout) if config.parallel.zero is None else [config.parallel.zero],
             sizes if config.train.micro_batch_size is None else [config.train.micro_batch_size],
         )
     ]
-    budget = USABLE_MEMORY * hardware.memory_per_rank
-    fitting = (each for each in candidates if estimate_memory(model, each, seq_len, batch_size, itemsize) <= budget)
-    return next(fitting, candidates[-1])
+    for candidate in candidates:
+        check_layout(candidate, work, candidate.ranks)
+        if estimate_memory(work, candidate).total <= USABLE_MEMORY * memory:
+            return candidate
+    return candidates[-1]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..conf.schema import Config
 from ..model.stored import StoredTensors
+from ..parallel.planner import LEAST_BYTES_PER_PARAMETER
 from . import folder
 from .agreement import require_same_contents, require_shared
 from .checkpoint.resume import changed_settings, newest_usable, require_same_run
@@ -14,10 +15,9 @@ from .data.dataset import Data, load_data
 from .job import Job, Progress, check_cpu_compiler, check_memory, make_job
 from .optim.schedule import learning_rate
 from .origin import Origin, context_of, origin_of_training, tokenizer_for
+from .planning import with_planned_layout
 from .report.metrics import Metrics, last_recorded
 from .world import World
-
-BYTES_PER_PARAMETER = 12  # at the least: a weight, its gradient and one moment
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     config, origin = team.from_leader(lambda: origin_of_training(given, own))  # a live run's newest step changes
     progress = own.progress if own else Progress()
     job, data = job_with_data(config, origin, world, progress)
-    check_memory(job, world.hardware, BYTES_PER_PARAMETER)
+    check_memory(job, world.hardware, LEAST_BYTES_PER_PARAMETER)
     if own:
         require_same_run(own, job.config, data.fingerprints)
     weights = own.weights() if own else origin.checked_weights(team) if origin else None
@@ -53,7 +53,9 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
 
 
 def job_with_data(config: Config, origin: Origin | None, world: World, progress: Progress) -> tuple[Job, Data]:
-    team, layout = world.team, world.layout(config)
+    team, place = world.team, world.place
+    config = team.from_leader(lambda: with_planned_layout(config, place.ranks, place.local_ranks))
+    layout = world.layout(config)
     if config.train.compile and world.device.type == "cpu":
         team.each(check_cpu_compiler)
     data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer_for(config, origin)))

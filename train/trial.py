@@ -6,9 +6,10 @@ from dataclasses import replace
 from ..model.errors import UserError
 from ..model.spec import ModelSpec
 from ..parallel.layout import Layout
-from ..parallel.memory import estimate_memory
+from ..parallel.memory import USABLE_MEMORY, estimate_memory
 from .hardware import Hardware
-from .job import USABLE_MEMORY, Job
+from .job import Job
+from .planning import workload_of
 
 MOST_ROWS = 2  # of a microbatch: more would show nothing new
 HIGHEST_RATE = 1e-3  # above this, rounding soon grows as large as a fault
@@ -17,13 +18,14 @@ ALONE = Layout(recompute="full")
 
 def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     """The job on its layout, the same on one process, and in words what was changed."""
-    config, seq_len = job.config, job.config.data.seq_len
+    config = job.config
     layout = replace(job.layout, micro_batch_size=min(job.layout.micro_batch_size, MOST_ROWS))
     passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
     rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
 
     def fits(spec: ModelSpec, layout: Layout) -> bool:
-        needed = sum(estimate_memory(spec, each, seq_len, rows, itemsize=4) for each in (layout, ALONE))
+        work = replace(workload_of(config, "fp32", hardware.device_type), spec=spec, batch_size=rows)
+        needed = estimate_memory(work, layout).total + estimate_memory(replace(work, compile=False), ALONE).total
         return needed <= USABLE_MEMORY * hardware.memory_per_rank
 
     spec, layout = next((each for each in _ever_shallower(config.model, layout) if fits(*each)), (None, layout))

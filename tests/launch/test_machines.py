@@ -45,9 +45,9 @@ def machine(machines, number, *overrides, ranks=2, restarts=0, cwd=None):
     python = "ip", "netns", "exec", machines[number], sys.executable, "-m"
     # A run in this process has chosen loopback.
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_SOCKET_IFNAME")}
-    return running(
-        *arguments, python=python, log=f".output{number}", cwd=cwd, env=environment | {"TMPDIR": os.getcwd()}
-    )
+    # Without the second, torchrun tells a machine that comes back nothing of where the store is.
+    environment |= {"TMPDIR": os.getcwd(), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return running(*arguments, python=python, log=f".output{number}", cwd=cwd, env=environment)
 
 
 def test_two_machines_match_one_process_and_outlive_the_loss_of_one(workspace, machines):

@@ -2,6 +2,7 @@ import pytest
 
 from shardline.parallel.layout import Layout
 from shardline.parallel.memory import estimate_memory
+from shardline.parallel.workload import Workload
 from shardline.train.folder import default_run_dir
 from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
@@ -50,11 +51,18 @@ def test_the_default_run_dir_keeps_its_name_from_version_to_version():
     assert default_run_dir(compose("data.path=books", "train.steps=1000")) == "runs/4x128-a0d21e89d9"
 
 
-def test_the_memory_estimate_is_near_a_measured_peak():
-    """bench/one_rank.py measured 44.7 GiB for this on a GPU."""
-    spec = compose("model=llama2_70b").model
-    estimate = estimate_memory(spec, Layout(tp=8, pp=4, dp=2), seq_len=4096, batch_size=32, itemsize=2)
-    assert estimate / 2**30 == pytest.approx(44.7, rel=0.1)
+@pytest.mark.parametrize(
+    "model, seq_len, batch_size, layout, measured",
+    [
+        ("llama2_70b", 4096, 32, Layout(tp=8, pp=4, dp=2), 44.7),
+        ("llama3_8b", 8192, 16, Layout(dp=8), 94.9),
+        ("llama3_1b", 4096, 16, Layout(micro_batch_size=16), 99.0),
+        ("gpt2", 1024, 128, Layout(micro_batch_size=64), 22.1),
+    ],
+)
+def test_the_memory_estimate_is_near_peaks_measured_on_a_gpu(model, seq_len, batch_size, layout, measured):
+    work = Workload(compose(f"model={model}").model, seq_len, batch_size)
+    assert estimate_memory(work, layout).total / 2**30 == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize("override", ["optim.lr=0.1", "model.layers=5", "train.seed=1", "data.path=x", "train.steps=9"])

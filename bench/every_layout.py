@@ -1,0 +1,82 @@
+"""One rank's part in timing every valid layout of two ranks."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from itertools import product
+
+import torch
+import torch.distributed as dist
+
+from shardline.conf.entry import run_command
+from shardline.conf.schema import Config
+from shardline.model.batch import Batch
+from shardline.model.errors import UserError
+from shardline.model.spec import divisors
+from shardline.parallel.layout import STAGES_PER_RANK, Layout
+from shardline.parallel.mesh import Mesh
+from shardline.parallel.parallelize import parallelize
+from shardline.parallel.validity import check_layout
+from shardline.train import hardware
+from shardline.train.data.loader import Microbatches
+from shardline.train.engine import Engine
+from shardline.train.planning import overrides_of, workload_of
+
+FIRST_STEPS, FINALISTS, FINAL_TURNS = 2, 3, 3
+
+
+def time_all(rank: int, folder: str, settings: list[str], chosen: list[str]) -> dict[str, list[float]]:
+    """Tokens/s of each step, by overrides. The fastest few and the `chosen` one then run again, turn by turn."""
+    configs: list[Config] = []
+    sys.argv[1:] = [*settings, "optim=adamw"]
+    run_command(configs.append)
+    config, device = configs[0], torch.device(configs[0].train.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    hardware.keep_freed_memory()
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+    torch._dynamo.config.automatic_dynamic_shapes = False  # each layout gets the kernels that it would get alone
+    torch._dynamo.config.recompile_limit = 256
+
+    layouts = {" ".join(overrides_of(layout)): layout for layout in _valid_layouts(config)}
+    speeds = [{name: _speeds(config, layout, device, FIRST_STEPS) for name, layout in layouts.items()}]
+    dist.broadcast_object_list(speeds)
+    finalists = sorted(speeds[0], key=lambda name: -max(speeds[0][name]))[:FINALISTS]
+    again: dict[str, list[float]] = {name: [] for name in (*finalists, " ".join(chosen))}
+    for name in list(again) * FINAL_TURNS:
+        again[name] += _speeds(config, layouts[name], device, 3)
+    dist.destroy_process_group()
+    return speeds[0] | again
+
+
+def _valid_layouts(config: Config) -> list[Layout]:
+    """Without recomputation, which only adds work."""
+    grids = [{"tp": 2}, *({"pp": 2, "schedule": schedule} for schedule in STAGES_PER_RANK)]
+    grids += [{axis: 2, "zero": zero} for axis in ("dp", "cp") for zero in range(4)]
+    work, valid = workload_of(config, config.train.precision, config.train.device), []
+    for size, grid in product(divisors(config.train.batch_size), grids):
+        with suppress(UserError):
+            check_layout(layout := Layout(micro_batch_size=size, **grid), work, local_ranks=2)
+            valid.append(layout)
+    return valid
+
+
+def _speeds(config: Config, layout: Layout, device: torch.device, steps: int) -> list[float]:
+    spec, train, seq_len = config.model, config.train, config.data.seq_len
+    model = parallelize(spec, layout, Mesh(layout, device), seq_len=seq_len, precision=train.precision, compile=True)
+    for _, values in model.weights():
+        values.normal_(std=0.02)
+    text = torch.randint(spec.vocab_size, (layout.microbatches(train.batch_size), 2, layout.micro_batch_size, seq_len))
+    engine, batches, speeds = (
+        Engine(model, config.optim),
+        Microbatches.of([Batch.of(*pair) for pair in text], device),
+        [],
+    )
+    for step in range(1 + steps):
+        began = time.perf_counter()
+        engine.step(batches, 1e-5, step)
+        speeds.append(train.batch_size * seq_len / (time.perf_counter() - began))
+    return speeds[1:]
