@@ -1,10 +1,11 @@
 """One rank's part in timing every valid layout of two ranks."""
 
+import gc
 import os
 import sys
 import time
 from contextlib import suppress
-from itertools import product
+from itertools import count, product
 
 import torch
 import torch.distributed as dist
@@ -36,20 +37,30 @@ def time_all(rank: int, folder: str, settings: list[str], chosen: list[str]) -> 
         torch.cuda.set_device(device := torch.device("cuda", rank))
     hardware.keep_freed_memory()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+    stores = (dist.FileStore(f"{folder}/{number}", 2) for number in count())
     torch._dynamo.config.automatic_dynamic_shapes = False  # each layout gets the kernels that it would get alone
     torch._dynamo.config.recompile_limit = 256
 
     layouts = {" ".join(overrides_of(layout)): layout for layout in _valid_layouts(config)}
-    speeds = [{name: _speeds(config, layout, device, FIRST_STEPS) for name, layout in layouts.items()}]
-    dist.broadcast_object_list(speeds)
-    finalists = sorted(speeds[0], key=lambda name: -max(speeds[0][name]))[:FINALISTS]
+
+    def timed(name: str, steps: int) -> list[float]:
+        # Anew for each, or the threads of hundreds of idle groups would slow the later ones.
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=next(stores), rank=rank, world_size=2
+        )
+        speeds = _speeds(config, layouts[name], device, steps)
+        dist.broadcast_object_list(speeds)
+        dist.destroy_process_group()
+        gc.collect()
+        gc.freeze()
+        return speeds
+
+    speeds = {name: timed(name, FIRST_STEPS) for name in layouts}
+    finalists = sorted(speeds, key=lambda name: -max(speeds[name]))[:FINALISTS]
     again: dict[str, list[float]] = {name: [] for name in (*finalists, " ".join(chosen))}
     for name in list(again) * FINAL_TURNS:
-        again[name] += _speeds(config, layouts[name], device, 3)
-    dist.destroy_process_group()
-    return speeds[0] | again
+        again[name] += timed(name, 3)
+    return speeds | again
 
 
 def _valid_layouts(config: Config) -> list[Layout]:

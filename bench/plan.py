@@ -46,13 +46,9 @@ DRY_RUNS = [
 ]
 # None of these has been used to set a constant of the speed model.
 CHOICE_SHAPES = {
-    "narrow and deep": Shape(
-        dim=192, layers=12, heads=6, kv_heads=2, ffn_dim=512, vocab_size=1024, seq_len=128, rows=8
-    ),
-    "wide, few tokens": Shape(
-        dim=768, layers=3, heads=12, kv_heads=4, ffn_dim=2048, vocab_size=8192, seq_len=64, rows=4
-    ),
-    "one long row": Shape(dim=256, layers=4, heads=4, kv_heads=4, ffn_dim=768, vocab_size=16384, seq_len=1024, rows=1),
+    "deep": Shape(dim=160, layers=16, heads=4, kv_heads=2, ffn_dim=448, vocab_size=2048, seq_len=192, rows=4),
+    "wide": Shape(dim=640, layers=4, heads=10, kv_heads=5, ffn_dim=1792, vocab_size=4096, seq_len=96, rows=2),
+    "long": Shape(dim=192, layers=3, heads=6, kv_heads=3, ffn_dim=512, vocab_size=20000, seq_len=768, rows=2),
 }
 GELU = "model=gpt2 model.dim=4096 model.heads=32 model.ffn_dim=16384"
 # What is measured, the published value, and that run's settings.
@@ -139,9 +135,8 @@ def choice(bench: Bench) -> None:
         medians = {layout: statistics.median(values) for layout, values in speeds.items()}
         best, chosen = max(medians, key=medians.__getitem__), " ".join(top["overrides"])
         print(f"  {name}: {len(medians)} layouts, the slowest at {min(medians.values()):,.0f}")
-        print(
-            f"    {medians[chosen]:8,.0f} ({medians[chosen] / medians[best]:.1%}; predicted {top['tokens_per_s']:,.0f})  {chosen}"
-        )
+        share = f"{medians[chosen] / medians[best]:.1%} of the fastest; predicted {top['tokens_per_s']:,.0f}"
+        print(f"    {medians[chosen]:8,.0f}  {chosen} ({share})")
         print(f"    {medians[best]:8,.0f}  {best}", flush=True)
         (bench.runner.folder / f"{name}.json").write_text(json.dumps(medians, indent=1))
 

@@ -11,6 +11,10 @@ from ..train.planning import overrides_of, planner_for, why_nothing_fits
 
 TOKENS_PER_PARAMETER = 20  # the budget, where the config gives none: what Chinchilla found best for its compute
 GIB = 2**30
+TITLES = [
+    *["#", "tp", "pp", "cp", "dp", "zero", "micro", "recompute", "schedule"],
+    *["GiB", "weights, grads, optim, acts", "tokens/s", "MFU", "compute, comm, bubble", "time"],
+]
 
 
 def run(config: Config) -> None:
@@ -86,8 +90,7 @@ def _model_text(report: dict[str, Any], planner: Planner, gpus: int) -> str:
 
 def _layouts_text(report: dict[str, Any], top: int) -> str:
     layouts = report["layouts"]
-    titles = "# tp pp cp dp zero micro recompute schedule GiB =weights+grads+optim+acts tokens/s MFU compute/comm/bubble time"
-    rows = [titles.split(), *(_row(place, each) for place, each in enumerate(layouts[:top], 1))]
+    rows = [TITLES, *(_row(place, each) for place, each in enumerate(layouts[:top], 1))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"Predictions, not measurements. The time is for {report['token_budget']:.3g} tokens.", ""]
     lines += ["  ".join(map(str.rjust, row, widths)) for row in rows]
@@ -119,9 +122,8 @@ def _dry_run_text(stages: list[dict[str, Any]], real: bool) -> str:
     lines = [f"\nDry run of layout 1, with {'real' if real else 'fake'} tensors and no communication:"]
     for rank, stage in enumerate(stages):
         took = f", {stage['seconds']:.3g} s a step" if real else ""
-        lines.append(
-            f"  pipeline rank {rank}: peak {_gib(stage['peak_bytes'])} GiB (predicted {_gib(stage['predicted_bytes'])}){took}"
-        )
+        peak, predicted = _gib(stage["peak_bytes"]), _gib(stage["predicted_bytes"])
+        lines.append(f"  pipeline rank {rank}: peak {peak} GiB, predicted {predicted}{took}")
     return "\n".join(lines)
 
 

@@ -44,7 +44,7 @@ class Device:
         for key in needed.split():
             if not getattr(self, key):
                 raise UserError(
-                    f"cluster.gpu.{key} is not known for {self.name}, and a plan in train.precision={precision} needs it."
+                    f"A plan in train.precision={precision} needs cluster.gpu.{key}, which {self.name} lacks."
                 )
 
 

@@ -76,7 +76,7 @@ class Planner:
         for tp in self._options("tp", divisors(self.device.per_machine)):
             contexts = [cp for cp in divisors(self.work.seq_len) if cp == 1 or cp * tp <= self.work.spec.heads]
             for pp, cp in product(self._options("pp", pipelines), self._options("cp", contexts)):
-                yield Layout(**self.fixed | {"tp": tp, "pp": pp, "cp": cp, "dp": 1})
+                yield replace(Layout(**self.fixed), tp=tp, pp=pp, cp=cp, dp=1)
 
     def _variants(self, grid: Layout) -> Iterator[tuple[Layout, list[int]]]:
         """By schedule and by how widely the state is shared, each with its micro-batch sizes, smallest first."""

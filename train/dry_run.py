@@ -41,7 +41,7 @@ from .world import explaining_out_of_memory
 MOST_RANKS = 4096  # making the groups takes time that grows with the square of this
 
 
-def dry_run(work: Workload, layout: Layout, real: bool) -> list[dict[str, float]]:
+def dry_run(work: Workload, layout: Layout, real: bool) -> list[dict[str, Any]]:
     """For each pipeline rank, its peak and the predicted one. Each runs in a process of its own."""
     if layout.engine != "torch" or (work.precision == "fp8" and not real):
         raise UserError(
@@ -60,7 +60,7 @@ def dry_run(work: Workload, layout: Layout, real: bool) -> list[dict[str, float]
         return list(pool.map(partial(_run_rank, work, layout, real), range(layout.pp)))
 
 
-def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[str, float]:
+def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[str, Any]:
     dist.init_process_group(
         "fake", store=FakeStore(), rank=pp_rank * layout.ranks // layout.pp, world_size=layout.ranks
     )

@@ -4,7 +4,6 @@ import hashlib
 import json
 import platform
 import socket
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +22,8 @@ from . import hardware
 
 MOST_CPU_RANKS = 8  # each is a process with its own torch, so more would cost memory and start-up for little
 GPU_LATENCY, GPU_BLOCK_SECONDS = Device.latency, Device.block_seconds  # these take a whole job to measure
-GLOO_OVERHEAD = 10  # a collective costs about this many bare round trips
+# gloo's collectives beside a bare socket: how many messages' time a hop takes, and what share of its rate they reach.
+GLOO_OVERHEAD, GLOO_EFFICIENCY = 40, 0.3
 
 
 def measured(given: Device, config: Config, local_ranks: int | None) -> Device:
@@ -109,23 +109,15 @@ def _block_seconds(device: torch.device) -> float:
 def _loopback() -> dict[str, float]:
     """gloo's ranks talk over TCP. In a collective all send at once, so one core both sends and receives."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as near:
-        far = listener.accept()[0]
+        far, chunk, cpu = listener.accept()[0], bytearray(2**15), torch.device("cpu")
 
-        def there_and_back(size: int) -> float:
-            buffer = bytearray(size)
-
-            def echo() -> None:
-                far.recv_into(buffer, size, socket.MSG_WAITALL)
-                far.sendall(buffer)
-
-            def trip() -> None:
-                other = threading.Thread(target=echo)
-                other.start()
-                near.sendall(buffer)
-                near.recv_into(buffer, size, socket.MSG_WAITALL)
-                other.join()
-
-            return _seconds(torch.device("cpu"), trip)
+        def pass_on(size: int, times: int) -> None:
+            for _ in range(times):
+                near.sendall(memoryview(chunk)[:size])
+                far.recv_into(chunk, size, socket.MSG_WAITALL)
 
         with far:
-            return {"link_bandwidth": 2**24 / there_and_back(2**24), "latency": GLOO_OVERHEAD * there_and_back(1) / 2}
+            near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            bandwidth = 256 * len(chunk) / _seconds(cpu, lambda: pass_on(len(chunk), 256))
+            message = _seconds(cpu, lambda: pass_on(1, 256)) / 256
+    return {"link_bandwidth": GLOO_EFFICIENCY * bandwidth / ATTAINED_BANDWIDTH, "latency": GLOO_OVERHEAD * message}

@@ -87,5 +87,5 @@ def test_help_imports_nothing_heavy(arguments):
 
 
 def test_the_reference_lists_every_setting():
-    listed = re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs/configuration.md").read_text(encoding="utf-8"), re.M)
+    listed = re.findall(r"^\| `(\w+\.[\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(encoding="utf-8"), re.M)
     assert sorted(listed) == sorted(key for key, _ in flatten(DEFAULTS))
