@@ -35,6 +35,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m bench.time_to_loss
 	.venv-bench/bin/python -m bench.scaling
 	.venv-bench/bin/python -m bench.plan
+	.venv-bench/bin/python -m bench.families
 	.venv-bench/bin/python -m bench.generation
 	.venv-bench/bin/python -m bench.data
 	.venv-bench/bin/python -m bench.saving

@@ -77,7 +77,7 @@ def _valid_layouts(config: Config) -> list[Layout]:
 
 def _speeds(config: Config, layout: Layout, device: torch.device, steps: int) -> list[float]:
     spec, train, seq_len = config.model, config.train, config.data.seq_len
-    model = parallelize(spec, layout, Mesh(layout, device), seq_len=seq_len, precision=train.precision, compile=True)
+    model = parallelize(workload_of(config, train.precision, train.device), layout, Mesh(layout, device))
     for _, values in model.weights():
         values.normal_(std=0.02)
     text = torch.randint(spec.vocab_size, (layout.microbatches(train.batch_size), 2, layout.micro_batch_size, seq_len))

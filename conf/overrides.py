@@ -18,7 +18,11 @@ TYPES = {
     for section in fields(Config)
     for setting in fields(cast(Any, section.type))
 }
-PROSE = ("generate.prompt", "generate.system")  # not even `null` or `${...}` means anything in these
+PROSE = (
+    "generate.prompt",
+    "generate.system",
+    "data.prompt_prefix",
+)  # not even `null` or `${...}` means anything in these
 
 
 def quote_text(argument: str, sweeping: bool) -> str:

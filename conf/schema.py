@@ -24,6 +24,8 @@ class SourceConfig:
     prompt_field: str | None = None
     response_field: str | None = None
     messages_field: str | None = None
+    target_path: str | None = None
+    prompt_prefix: str = ""
     per_line: bool = False
     delimiter: str | None = None
     quoting: bool | None = None
@@ -33,6 +35,8 @@ class SourceConfig:
             raise UserError("data.prompt_field and data.response_field go together. Set both, or neither.")
         if sum([self.text_field != "text", self.prompt_field is not None, self.messages_field is not None]) > 1:
             raise UserError("Set only one of data.text_field, data.prompt_field and data.messages_field.")
+        if self.target_path is not None and (self.path is None or self.names_fields):
+            raise UserError("data.target_path goes with a data.path of as many lines, and with no fields.")
         self.delimiter = "\t" if self.delimiter == r"\t" else self.delimiter
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UserError(f"data.delimiter={self.delimiter!r} must be one character, such as ; or |.")
@@ -56,19 +60,25 @@ class MixedSource(SourceConfig):
 class DataConfig(SourceConfig):
     mix: list[MixedSource] = field(default_factory=list)
     val_path: str | None = None
+    val_target_path: str | None = None
     val_split: str | None = None
     tokenizer: str = AUTO
     bpe_size: int = 8192
     chat_template: str | None = None
     parse_special_tokens: bool = False
     seq_len: int = 256
+    source_len: int | None = None
+    mask_rate: float = 0.15
     mask_documents: bool = True
     cache_dir: str = "~/.cache/shardline"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("data", self, "seq_len", 1)
+        require_range("data", self, "seq_len source_len", 1)
+        require_range("data", self, "mask_rate", 1e-3, most=1)
         require_range("data", self, "bpe_size", 257, most=2**20)
+        if self.val_target_path is not None and self.val_path is None:
+            raise UserError("data.val_target_path goes with a data.val_path of as many lines.")
         if self.mix and self.path is not None:
             raise UserError("Give data.path or data.mix, not both. Put the path into the mix.")
         if self.val_split is not None and self.val_path is None and self.path is None:
@@ -105,6 +115,8 @@ class ParallelConfig:
             require_choice("parallel.recompute", self.recompute, RECOMPUTE_MODES)
         if self.hybrid and self.zero_ranks:
             raise UserError("parallel.hybrid chooses parallel.zero_ranks. Set only one of them.")
+        if self.hybrid and self.engine == "deepspeed":
+            raise UserError("parallel.engine=deepspeed has no hybrid sharding. Set parallel.engine=torch for it.")
         if self.zero == 0 and (self.hybrid or self.zero_ranks):
             raise UserError("parallel.zero=0 shards nothing. Raise it, or unset parallel.hybrid and .zero_ranks.")
         if self.deepspeed_config is not None and self.engine != "deepspeed":
@@ -204,6 +216,7 @@ class WandbConfig:
 @dataclass
 class GenerateConfig(Sampling):
     prompt: str = ""
+    features: str | None = None
     chat: bool = False
     system: str | None = None
 
@@ -260,6 +273,26 @@ class Config:
     verify: VerifyConfig
     cluster: Cluster
     plan: PlanConfig
+
+    def check_rows(self) -> None:
+        """Once the model is known."""
+        spec, data = self.model, self.data
+        if data.source_len and not spec.encoder_layers:
+            raise UserError("data.source_len is for a model with model.encoder_layers. Set data.seq_len alone.")
+        if spec.encoder_layers and not data.mask_documents:
+            raise UserError(
+                "An encoder-decoder pairs each target with its source, so data.mask_documents must be true."
+            )
+        if not spec.causal and (data.seq_len < 3 or self.eval.sample):
+            raise UserError("An encoder alone needs a data.seq_len of at least 3, and writes no eval.sample.")
+        if spec.features and self.eval.sample:
+            raise UserError("eval.sample needs a text for the encoder, and this one takes model.features.")
+        for name, length in {"seq_len": data.seq_len, "source_len": data.source_len or 0}.items():
+            if length > (spec.max_positions or length):
+                raise UserError(
+                    f"data.{name}={length} is longer than model.max_positions={spec.max_positions}. Shorten the one or "
+                    "raise the other."
+                )
 
     @property
     def fine_tuning(self) -> bool:

@@ -18,6 +18,9 @@ def run(given: Config) -> None:
     config, origin = origin_of_inference(given)
     require_nothing_to_lose(folder, origin.identity)
     spec = replace(config.model, max_positions=config.model.max_positions or context_of(config, origin))
+    tokenizer = tokenizer_for(config, origin)
+    if spec.encoder_layers and spec.decoder_start is None:
+        spec = replace(spec, decoder_start=tokenizer.eos)
     dtype = COMPUTE_DTYPES[config.export.dtype] if config.export.dtype else None
-    export(folder, origin.identity, spec, origin.checked_weights(Team()), tokenizer_for(config, origin), dtype)
+    export(folder, origin.identity, spec, origin.checked_weights(Team()), tokenizer, dtype)
     print(f"Exported {origin.label} to {folder}")

@@ -34,7 +34,7 @@ def run(given: Config) -> None:
 
 def load(given: Config) -> tuple[Continuation, Decoder]:
     config, origin = origin_of_inference(given)
-    continuation = Continuation(tokenizer_for(config, origin), config.generate, context_of(config, origin))
+    continuation = Continuation(tokenizer_for(config, origin), config, context_of(config, origin))
     device = torch.device(hardware.device_type(config.train.device))
     machine = hardware.inspect(device, local_ranks=1)
     dtype = COMPUTE_DTYPES[hardware.inference_precision(config.train.precision, machine)]

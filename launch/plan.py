@@ -5,9 +5,10 @@ from typing import Any
 
 from ..conf.schema import Config
 from ..model.errors import UserError
-from ..parallel.layout import blocks_per_stage
 from ..parallel.planner import Planner, Prediction
-from ..train.planning import overrides_of, planner_for, why_nothing_fits
+from ..parallel.stages import blocks_per_stage
+from ..train.planning import overrides_of, planner_for, why_no_layout
+from ..train.process import discard_output
 
 TOKENS_PER_PARAMETER = 20  # the budget, where the config gives none: what Chinchilla found best for its compute
 GIB = 2**30
@@ -18,6 +19,13 @@ TITLES = [
 
 
 def run(config: Config) -> None:
+    try:
+        _plan(config)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        discard_output()
+
+
+def _plan(config: Config) -> None:
     if config.fine_tuning:
         from ..train.origin import origin_of_training
 
@@ -28,10 +36,10 @@ def run(config: Config) -> None:
     report = _about_model(planner) | {"predicted": True, "token_budget": budget}
     report["layouts"] = [_about_layout(planner, each, budget) for each in layouts]
     if not layouts:
-        report["smallest_cluster"] = planner.smallest_cluster()
+        report["reason"], report["smallest_cluster"] = why_no_layout(planner, gpus)
     if not config.plan.json:
         print(_model_text(report, planner, gpus), flush=True)
-        print(_layouts_text(report, config.plan.top) if layouts else why_nothing_fits(planner, gpus), flush=True)
+        print(_layouts_text(report, config.plan.top) if layouts else report["reason"], flush=True)
 
     if config.plan.dry_run:
         if not layouts:
@@ -42,12 +50,12 @@ def run(config: Config) -> None:
         if not config.plan.json:
             print(_dry_run_text(report["dry_run"], config.plan.real_tensors))
     if config.plan.json:
-        print(json.dumps(report))
+        print(json.dumps(report), flush=True)
 
 
 def _token_budget(config: Config, planner: Planner) -> int:
     train, work = config.train, planner.work
-    by_steps = (train.steps or 0) * work.batch_size * work.seq_len
+    by_steps = (train.steps or 0) * work.batch_size * work.row_tokens
     return int(train.tokens or by_steps or TOKENS_PER_PARAMETER * work.spec.parameter_count)
 
 
@@ -56,7 +64,7 @@ def _about_model(planner: Planner) -> dict[str, Any]:
     return {
         "parameters": work.spec.parameter_count,
         "parameters_by_component": work.spec.parameters_by_component,
-        "flops_per_token": work.spec.flops_per_token(work.seq_len),
+        "flops_per_token": work.flops_per_token,
         "kv_cache_bytes_per_token": work.spec.cached_values_per_token * work.itemsize,
     }
 
@@ -65,14 +73,14 @@ def _about_layout(planner: Planner, prediction: Prediction, budget: int) -> dict
     layout, time = prediction.layout, prediction.time
     names = "tp", "pp", "cp", "dp", "zero", "zero_ranks", "micro_batch_size", "recompute", "schedule"
     return {name: getattr(layout, name) for name in names} | {
-        "split": blocks_per_stage(planner.work.spec, planner.work.seq_len, layout),
+        "split": blocks_per_stage(planner.work, layout),
         "memory_bytes": round(prediction.memory.total),
         "memory": {part: round(size) for part, size in prediction.memory._asdict().items()},
         "tokens_per_s": prediction.tokens_per_s,
         "mfu": prediction.mfu,
         "step_seconds": time._asdict(),
         "budget_seconds": budget / prediction.tokens_per_s,
-        "overrides": overrides_of(layout),
+        "overrides": overrides_of(layout, planner.hybrid),
     }
 
 
@@ -128,7 +136,7 @@ def _dry_run_text(stages: list[dict[str, Any]], real: bool) -> str:
 
 
 def _gib(size: float) -> str:
-    return f"{size / GIB:4.{1 if size >= GIB else 2}f}"
+    return f"{size / GIB:4.{1 if size >= GIB else 2 if size >= GIB / 10 else 3}f}"
 
 
 def _duration(seconds: float) -> str:

@@ -12,5 +12,5 @@ from ..train.origin import origin_of_training, tokenizer_for
 def run(given: Config) -> None:
     own = newest_readable(Path(given.run.dir or default_run_dir(given)).expanduser())
     config, origin = origin_of_training(given, own)
-    for label, corpus, counts in load_data(config.data, tokenizer_for(config, origin)).describe():
+    for label, corpus, counts in load_data(config.data, tokenizer_for(config, origin), config.model).describe():
         print(f"{label}: {counts}\n  in {corpus.folder}")

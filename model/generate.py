@@ -31,22 +31,30 @@ class Decoder:
 @torch.inference_mode()
 def _logits(model: Transformer, batch: Batch, token: int) -> Tensor:
     assert model.head
-    return model.head.logits(model.features(batch.to(model.head.weight.device))[token, None])[0]
+    return model.head.logits(model.features(batch.to(model.head.weight.device))[0][token, None])[0]
 
 
 def generate(
-    decoder: Decoder, prompt: list[int], sampling: Sampling, context: int, vocab_size: int
+    decoder: Decoder, prompt: list[int], sampling: Sampling, context: int, vocab_size: int, source: Tensor | None = None
 ) -> Generator[int, None, None]:
-    """Tokens below `vocab_size`. Whenever the text outgrows `context`, its older half is forgotten."""
+    """Tokens below `vocab_size`. Whenever the text outgrows `context`, its older half is forgotten.
+
+    `source` is an encoder's input: its tokens, or their features.
+    """
     generator, tokens = torch.Generator().manual_seed(sampling.seed), list(prompt)
     cache = KVCache(min(context, len(prompt) + sampling.max_new_tokens) + decoder.multiple, decoder.window)
+    encoded = None
+    if source is not None:
+        padding = source.new_zeros(-len(source) % decoder.multiple, *source.shape[1:])
+        encoded = Batch.padded(torch.cat([source, padding])[None], torch.tensor([len(source)]))
     with cache.serving(decoder.stages):
         for _ in range(sampling.max_new_tokens):
             if len(tokens) > context:
                 tokens, cache.length = tokens[-max(context // 2, 1) :], 0
             new = tokens[cache.length :]
-            batch = Batch.of(torch.tensor([new + [0] * (-len(new) % decoder.multiple)]))
-            batch = batch._replace(positions=(batch.positions + cache.length).clamp_max(context - 1))
+            row = torch.tensor([new + [0] * (-len(new) % decoder.multiple)])
+            batch = Batch.of(row) if encoded is None else Batch.padded(row, torch.tensor([len(row[0])]))
+            batch = batch._replace(source=encoded, positions=(batch.positions + cache.length).clamp_max(context - 1))
             logits = decoder.logits(batch, len(new) - 1)
             cache.length = len(tokens)
             tokens.append(draw(logits[:vocab_size], sampling, generator))

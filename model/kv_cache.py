@@ -1,14 +1,15 @@
 """The keys and values of the tokens so far, so that a new token costs one token's work."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import Mask, attend
-from .layers import Attention
+from .relative import bias_between
 from .transformer import Transformer
 
 
@@ -22,14 +23,21 @@ class KVCache:
 
     @contextmanager
     def serving(self, stages: Iterable[Transformer]) -> Iterator[None]:
-        before = {layer: layer.attend for stage in stages for layer in stage.modules() if isinstance(layer, Attention)}
-        for layer in before:
-            layer.attend = partial(self._attend, [])
-        try:
+        """A source does not change, so it is encoded once, and each block makes its keys and values once."""
+        with ExitStack() as restore:
+
+            def swap(module: nn.Module, name: str, function: Callable[..., Tensor]) -> None:
+                restore.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, function)
+
+            for stage in stages:
+                swap(stage, "encode", _once(stage.encode))
+                for block in list(stage.blocks.values())[stage.encoder_blocks :]:
+                    swap(block.get_submodule("attention"), "attend", partial(self._attend, []))
+                    if stage.spec.encoder_layers:
+                        across = block.get_submodule("cross.kv")
+                        swap(across, "forward", _once(across.forward))
             yield
-        finally:
-            for layer, function in before.items():
-                layer.attend = function
 
     def _attend(self, kept: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         if not kept:
@@ -42,5 +50,20 @@ class KVCache:
         seen = slice(max(position + 1 - self.window, 0), position + 1)
         # Queries that share a key head count as more queries of that head. Padding gets the real token's result.
         grouped = q[0].view(1, k.shape[1], -1, k.shape[2])
-        out = F.scaled_dot_product_attention(grouped, keys[:, :, seen], values[:, :, seen])
+        bias = None
+        if mask.bias is not None:
+            columns = torch.arange(seen.start, seen.stop, device=q.device)
+            bias = bias_between(mask.bias, columns[-1:], columns).reshape(*grouped.shape[:3], -1)
+        out = F.scaled_dot_product_attention(grouped, keys[:, :, seen], values[:, :, seen], bias)
         return out.flatten(1, 2).expand_as(q)
+
+
+def _once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    results: list[Tensor] = []
+
+    def first_result(*arguments: object) -> Tensor:
+        if not results:
+            results.append(function(*arguments))
+        return results[0]
+
+    return first_result

@@ -62,7 +62,7 @@ def map_parameters(model: Transformer) -> ParameterMap:
         if isinstance(module, Linear):
             parent = path.rpartition(".")[0]
             parts = {f"{parent}.{part}.{kind}": rows for part, rows in module.widths.items()}
-        elif module is model.head and model.spec.tie_embeddings:
+        elif name == "head.weight" and model.spec.tie_embeddings:
             parts = {"embedding.weight": len(parameter)}
         else:
             parts = {name: len(parameter)}

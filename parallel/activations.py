@@ -3,65 +3,86 @@
 import math
 from itertools import accumulate, cycle, islice
 
+from ..model.spec import Stack
 from .layout import LOOPING, Layout
 from .workload import Workload, loss_chunk_tokens
 
 
 class Activations:
-    def __init__(self, work: Workload, layout: Layout, pp_rank: int, counts: tuple[int, ...]) -> None:
-        spec, share, size, tokens = work.spec, work.share(layout), work.itemsize, work.tokens(layout)
-        own, last = spec.dim / layout.tp, pp_rank == layout.pp - 1  # between blocks, a rank has a share of the tokens
-        hidden, passes = tokens * own * size, layout.microbatches_per_round(layout.microbatches(work.batch_size))
-        everything = _saved_per_token(work, layout, "none") * tokens * size
+    """`counts` are the blocks of each of its stages, and `kinds` those of each stack. A block is their average."""
 
-        self.block = _saved_per_token(work, layout, layout.recompute) * tokens * size
-        # A block in its backward pass holds all that it needs, and the gradients of its widest layers.
-        again = {"none": 0, "selective": (share.ffn + spec.dim) * tokens * size, "full": everything - self.block}
-        self.working = again[layout.recompute] + (share.up + share.ffn + 2 * spec.dim) * tokens * size
+    def __init__(
+        self, work: Workload, layout: Layout, pp_rank: int, counts: tuple[int, ...], kinds: tuple[int, ...]
+    ) -> None:
+        spec, share, size, blocks = work.spec, work.share(layout), work.itemsize, max(sum(counts), 1)
+        last, passes = pp_rank == layout.pp - 1, layout.microbatches_per_round(layout.microbatches(work.batch_size))
+        per_value = work.rows(layout) * size  # for each in a row
+        hidden = work.row_tokens * spec.dim / layout.tp * per_value  # between blocks, a rank has a share of the tokens
+
+        self.block = self.working = self.block_products = 0.0
+        for count, stack in zip(kinds, work.stacks, strict=True):
+            saved = _saved_per_row(work, layout, stack, layout.recompute)
+            self.block += saved * per_value * count / blocks
+            # A block in its backward pass holds all that it needs, and the gradients of its widest layers.
+            working = (share.up + share.ffn + 2 * spec.dim + 2 * _scores_per_token(work, layout, stack)) * stack.length
+            if layout.recompute == "selective":
+                working += (share.ffn + spec.dim) * stack.length
+            elif layout.recompute == "full":
+                working += _saved_per_row(work, layout, stack, "none") - saved
+            self.working = max(self.working, working * per_value * bool(count))
+            if layout.defers_weight_gradients:  # which keeps each matrix's input and its output's gradient
+                products = 4 * spec.dim + 2 * share.q + 2 * share.kv + share.up + share.ffn
+                products = (
+                    products + 2 * (spec.dim + share.q) * stack.cross
+                ) * stack.length + 2 * share.kv * stack.source
+                self.block_products += products * per_value * count / blocks
         self.one_pass = self.block * sum(counts) + hidden
-        self.in_flight = self.one_pass * max(
-            _blocks_in_flight(layout, pp_rank, counts, passes) / max(sum(counts), 1), 1
-        )
+        self.in_flight = self.one_pass * max(_blocks_in_flight(layout, pp_rank, counts, passes) / blocks, 1)
 
-        chunks = math.ceil(tokens / loss_chunk_tokens(share.vocabulary, spec.dim, size, work.device_type))
-        logits = math.ceil(tokens / chunks) * share.vocabulary
-        on_cpu = work.device_type == "cpu"
-        self.loss, self.loss_chunks = logits * size + hidden * (2 + 2 * layout.tp), chunks
+        scored = math.ceil(work.rows(layout) * work.seq_len * work.scored_share)
+        self.loss_chunks = math.ceil(scored / loss_chunk_tokens(share.vocabulary, spec.dim, size, work.device_type))
+        logits, on_cpu = math.ceil(scored / self.loss_chunks) * share.vocabulary, work.device_type == "cpu"
+        self.head_products = (share.vocabulary + spec.dim) * scored * size * (last and layout.defers_weight_gradients)
+        self.loss = max(logits * size, self.head_products) + (2 / layout.tp + 2) * spec.dim * work.seq_len * per_value
         self.exponentials = 8 * logits * (on_cpu and not work.compile)  # other kernels work in place
         self.head_product = share.vocabulary * spec.dim * size * (on_cpu and size < 4)  # a GPU adds it up as it goes
-
-        # A zero-bubble schedule keeps each matrix's input and its output's gradient, for a stage for each rank before.
-        deferring = layout.defers_weight_gradients * tokens * size
-        self.block_products = (4 * spec.dim + 2 * share.q + 2 * share.kv + share.up + share.ffn) * deferring
-        self.head_products = (share.vocabulary + spec.dim) * last * deferring
+        # A rank puts off one stage's products for each rank before it.
         self.deferred = (self.block_products * max(counts) + self.head_products) * min(pp_rank, passes - 1)
-        self.loss += max(self.head_products - logits * size, 0)
 
         # A schedule has a buffer for each message that it receives in a round. Looping ones keep those they send too.
         ends = 2 * len(counts) - (pp_rank == 0) - last
         self.links = ends * passes * hidden * (2 if layout.schedule in LOOPING else 1)
 
 
-def _saved_per_token(work: Workload, layout: Layout, recompute: str) -> float:
+def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str) -> float:
     """Values of the compute dtype that a block keeps for its backward pass."""
     spec, share = work.spec, work.share(layout)
-    own, qkv = spec.dim / layout.tp, share.q + 2 * share.kv
+    own, qkv, on_cpu = spec.dim / layout.tp, share.q + 2 * share.kv, work.device_type == "cpu"
     if recompute == "full":
-        return own
+        return own * stack.length
     if recompute == "selective":
-        return own + qkv + share.attending_q + share.up + (spec.dim if layout.tp > 1 else own)
+        output = spec.dim if layout.tp > 1 else own
+        saved, cross = own + qkv + share.attending_q + share.up + output, 2 * share.q + output
+        return (saved + cross * stack.cross) * stack.length + 2 * share.kv * stack.source
+
     # The residual stream and what the norms make of it; what attention reads and writes; the FFN.
-    saved = (
-        2 * own + 2 * spec.dim + share.attending_q + 2 * share.attending_kv + share.attending_q + share.up + share.ffn
-    )
+    saved = 2 * (own + spec.dim) + 2 * (share.attending_q + share.attending_kv) + share.ffn
+    saved += share.up * (spec.activation != "relu") + _scores_per_token(work, layout, stack)
     if spec.positions == "rope" and layout.cp == 1:
         saved += share.q + share.kv  # V keeps the unrotated Q and K alive
-    if layout.cp > 1 or (work.device_type == "cpu" and (share.kv > spec.head_dim or not work.compile)):
+    if layout.cp > 1 or (on_cpu and stack.causal and (share.kv > spec.head_dim or not work.compile)):
         saved += share.q  # attention's output, in a second order
     if not work.compile:
-        saved += share.ffn * (spec.activation == "swiglu")
-        saved += 2 * own * (8 / work.itemsize - 1) * (spec.norm == "rms" and work.device_type == "cpu")
-    return saved
+        saved += share.up - share.ffn + 2 * own * (8 / work.itemsize - 1) * (spec.norm == "rms" and on_cpu)
+    cross = own + spec.dim + 2 * share.q + stack.source * on_cpu
+    return (saved + cross * stack.cross) * stack.length + (2 * share.kv + spec.dim * (layout.tp > 1)) * stack.source
+
+
+def _scores_per_token(work: Workload, layout: Layout, stack: Stack) -> int:
+    """With relative positions every head's are stored, and on a CPU an encoder's mask is."""
+    if work.spec.positions == "relative":
+        return stack.length * work.share(layout).q // work.spec.head_dim
+    return stack.length * (work.device_type == "cpu" and not stack.causal)
 
 
 def _blocks_in_flight(layout: Layout, pp_rank: int, counts: tuple[int, ...], passes: int) -> int:

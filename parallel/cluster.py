@@ -4,18 +4,14 @@ from dataclasses import dataclass, field
 
 from ..model.errors import UserError, require_choice, require_range
 
-LOCAL = "local"
-
 
 @dataclass
 class Device:
-    """A GPU, or a share of a CPU's cores, and how such are connected. Bytes, seconds and dense FLOP/s.
-
-    For the `local` device, what is left at 0 is measured.
-    """
+    """A GPU, or a share of a CPU's cores, and how such are connected. Bytes, seconds and dense FLOP/s."""
 
     name: str = "custom"
     type: str = "cuda"
+    measure: bool = False  # it is this machine's, and what is left at 0 is measured
     memory: float = 0
     bf16_flops: float = 0
     fp32_flops: float = 0
@@ -33,13 +29,15 @@ class Device:
         require_choice("cluster.gpu.type", self.type, ("cuda", "cpu"))
         sizes = "memory bf16_flops fp32_flops fp8_flops memory_bandwidth per_machine link_bandwidth network_bandwidth"
         require_range("cluster.gpu", self, f"{sizes} latency block_seconds", 0)
+        if 0 < self.memory < 2**20:
+            raise UserError(f"cluster.gpu.memory={self.memory:g} is in bytes. Write it as in 80e9.")
         require_range("cluster.gpu", self, "matmul_efficiency attention_efficiency", 0, most=1)
 
     def flops(self, precision: str) -> float:
         return self.fp32_flops if precision == "fp32" else self.bf16_flops
 
     def require_complete(self, precision: str) -> None:
-        needed = "memory memory_bandwidth per_machine link_bandwidth network_bandwidth"
+        needed = "memory memory_bandwidth per_machine network_bandwidth" + " link_bandwidth" * (self.per_machine > 1)
         needed += f" matmul_efficiency attention_efficiency {precision}_flops" + " bf16_flops" * (precision == "fp8")
         for key in needed.split():
             if not getattr(self, key):

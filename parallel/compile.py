@@ -17,7 +17,7 @@ OVERLAP = {
 
 def compile_stage(stage: Transformer, mesh: Mesh) -> None:
     options: dict[str, Any] = OVERLAP if mesh.tp.size() * mesh.cp.size() > 1 else {}
-    for module in filter(None, (*stage.blocks.values(), stage.norm)):
-        module.forward = torch.compile(module.forward, fullgraph=True, options=options)
+    for module in filter(None, (*stage.blocks.values(), stage.encoder_norm, stage.norm, stage.transform)):
+        module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False, options=options)
     if isinstance(stage.head, FusedHead) and mesh.device.type == "cpu":  # on a GPU it is a Triton kernel already
         stage.head.exponentiate = torch.compile(stage.head.exponentiate, fullgraph=True, dynamic=False)

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from ..model.attention import Mask, attend
 from ..model.layers import Attention
-from ..model.transformer import Transformer
+from ..model.transformer import Transformer, all_tokens
 from .collectives import exchange
 from .layout import context_heads
 
@@ -23,7 +23,7 @@ from .layout import context_heads
 def shard_context(stage: Transformer, group: ProcessGroup) -> None:
     if group.size() == 1:
         return
-    stage.own_tokens = lambda rows: rows.flatten().chunk(group.size())[group.rank()]
+    stage.own_tokens = lambda rows: all_tokens(rows).chunk(group.size())[group.rank()]
     for module in stage.modules():
         if isinstance(module, Attention):
             module.attend = partial(_attend_to_all_tokens, group)
@@ -34,7 +34,7 @@ def whole_context(stages: Iterable[Transformer]) -> Iterator[None]:
     """Every rank works on all tokens, as a KV cache needs. The cache itself replaces the attention."""
     before = {stage: stage.own_tokens for stage in stages}
     for stage in before:
-        stage.own_tokens = torch.flatten
+        stage.own_tokens = all_tokens
     try:
         yield
     finally:

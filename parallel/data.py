@@ -19,7 +19,7 @@ from .mesh import Mesh
 
 def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
     """Keep this rank's rows of every parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
-    if layout.copies == 1 and dtype == torch.float32:
+    if layout.copies == 1 and dtype == torch.float32 and not layout.force_fsdp:
         return  # FSDP would only copy
 
     for name, stored in pieces.items():
@@ -33,8 +33,20 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     tables = [table for table in (stage.embedding, stage.head) if table]
     if len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries):
         tables = []
-    body = filter(None, (stage.positions, *stage.blocks.values(), stage.norm))
-    for modules in (*([table] for table in tables), *_runs_of(body, layout.unit_entries)):
+    blocks = list(stage.blocks.values())
+    encoder = filter(None, (*blocks[: stage.encoder_blocks], stage.encoder_norm))
+    rest = filter(None, (*blocks[stage.encoder_blocks :], stage.norm, stage.transform))
+    runs = [*_runs_of(encoder, layout.unit_entries), *_runs_of(rest, layout.unit_entries)]
+    # The gradients of what comes before the blocks are complete only when the whole backward pass is.
+    early = (
+        stage.front_end,
+        stage.positions,
+        stage.token_types,
+        stage.embedding_norm,
+        stage.relative,
+        stage.encoder_relative,
+    )
+    for modules in (*([module] for module in (*tables, *early) if module and _entries([module])), *runs):
         fully_shard(modules, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
     fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False)
     for table in tables:

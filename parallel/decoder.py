@@ -28,7 +28,7 @@ def _logits(model: ParallelModel, batch: Batch, token: int) -> Tensor:
     heads = [stage.head for stage in model.pipeline.stages.values() if isinstance(stage.head, FusedHead)]
     for head in heads:
         # In place of the loss, because FSDP gathers the head's weight only around its `forward`.
-        head.forward = lambda hidden, targets, head=head: head.whole_logits(hidden, token)
+        head.forward = lambda hidden, targets, scored=None, head=head: head.whole_logits(hidden, token)
     try:
         logits = model.pipeline.forward(batch.to(mesh.device))
     finally:

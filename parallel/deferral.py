@@ -49,9 +49,10 @@ def defer_products(stage: Transformer, put_off: Callable[[Product], None], tp: i
 
 
 def _open_slots(learn: Learn, tp: int, block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    for module in block.modules():
+    for name, module in block.named_modules():
         if isinstance(module, Linear):
-            cast(_SplitProjection, module.split).slots = _Collect.apply(module.weight, len(inputs[0]) * tp, learn)
+            x = inputs[3] if name == "cross.kv" else inputs[0]
+            cast(_SplitProjection, module.split).slots = _Collect.apply(module.weight, len(x) * tp, learn)
 
 
 class _SplitProjection:

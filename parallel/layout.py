@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 from ..model.spec import ModelSpec, divisors
 
@@ -30,6 +29,7 @@ class Layout:
     micro_batch_size: int = 1
     recompute: str = "none"
     unit_entries: int = 2**22  # smaller modules share an FSDP unit, or the latency of its collectives would dominate
+    force_fsdp: bool = False  # also for one copy in fp32, which has no need of it
     round_depth: int = 16  # see `microbatches_per_round`
 
     @property
@@ -58,16 +58,9 @@ class Layout:
     def defers_weight_gradients(self) -> bool:
         return self.schedule == "zero_bubble" and self.pp > 1
 
-    def describe(self, spec: ModelSpec, seq_len: int) -> str:
-        """Each setting that has an effect."""
-        words = [f"tp={self.tp} pp={self.pp}", *[f"cp={self.cp}"] * (self.cp > 1), f"dp={self.dp} zero={self.zero}"]
-        words += [f"zero_ranks={self.zero_ranks}"] * bool(self.zero_ranks)
-        words += [f"engine={self.engine}"] * (self.engine != "torch") + ["offload=true"] * self.offload
-        words.append(f"micro_batch_size={self.micro_batch_size} recompute={self.recompute}")
-        if self.pp > 1:
-            counts = ",".join(map(str, blocks_per_stage(spec, seq_len, self)))
-            words.append(f"schedule={self.schedule} split=[{counts}]")
-        return " ".join(words)
+    def hybrid_ranks(self, local_ranks: int) -> int:
+        """The copies that lie in one machine."""
+        return math.gcd(self.copies, max(local_ranks // self.tp, 1))
 
     def stages_of(self, pp_rank: int) -> range:
         return range(pp_rank, self.stages, self.pp)
@@ -87,28 +80,6 @@ class Layout:
         if self.schedule in LOOPING:
             return microbatches % self.pp == 0
         return self.schedule == "gpipe" or microbatches >= self.pp
-
-
-def split_layers(spec: ModelSpec, seq_len: int, layout: Layout) -> list[range]:
-    """Each stage's blocks."""
-    return [range(*bounds) for bounds in pairwise(accumulate(blocks_per_stage(spec, seq_len, layout), initial=0))]
-
-
-def blocks_per_stage(spec: ModelSpec, seq_len: int, layout: Layout) -> tuple[int, ...]:
-    """Unless given, such that the costliest rank is as cheap as can be. The last stage may hold the head alone."""
-    if layout.split:
-        return layout.split
-    block, counts = spec.block_flops(seq_len), [1] * (layout.stages - 1) + [0]
-    by_stage = [block] * (layout.stages - 1) + [spec.head_flops]
-    by_rank = [sum(by_stage[rank :: layout.pp]) for rank in range(layout.pp)]
-    for _ in range(spec.layers - sum(counts)):
-        # Ties go to later stages, which keep fewer microbatches in memory.
-        rank = min(reversed(range(layout.pp)), key=by_rank.__getitem__)
-        stage = min(reversed(layout.stages_of(rank)), key=by_stage.__getitem__)
-        counts[stage] += 1
-        by_stage[stage] += block
-        by_rank[rank] += block
-    return tuple(counts)
 
 
 def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:

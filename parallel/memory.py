@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .activations import Activations
-from .layout import Layout, blocks_per_stage
+from .layout import Layout
+from .stages import blocks_by_stack, blocks_per_stage
 from .workload import Workload
 
 USABLE_MEMORY = 0.85  # the rest goes to fragmentation and to the libraries' own buffers
@@ -27,14 +28,13 @@ class Memory(NamedTuple):
 
 def estimate_memory(work: Workload, layout: Layout) -> Memory:
     """On the fullest rank. Ranks later in a pipeline hold fewer microbatches, so only a few can be that."""
-    counts = blocks_per_stage(work.spec, work.seq_len, layout)
-    blocks = [sum(counts[rank :: layout.pp]) for rank in range(layout.pp)]
-    ranks = {0, blocks.index(max(blocks)), max(layout.pp - 2, 0), layout.pp - 1}
-    return max((rank_memory(work, layout, rank) for rank in ranks), key=sum)
+    kinds = blocks_by_stack(work, layout)
+    ranks = {*map(kinds.index, set(kinds)), max(layout.pp - 2, 0), layout.pp - 1}
+    return max((each for rank in ranks for each in _Rank(work, layout, rank, kinds[rank]).moments()), key=sum)
 
 
 def rank_memory(work: Workload, layout: Layout, pp_rank: int) -> Memory:
-    return max(_Rank(work, layout, pp_rank).moments(), key=sum)
+    return max(_Rank(work, layout, pp_rank, blocks_by_stack(work, layout)[pp_rank]).moments(), key=sum)
 
 
 class _Pass(NamedTuple):
@@ -46,19 +46,20 @@ class _Pass(NamedTuple):
 
 
 class _Rank:
-    def __init__(self, work: Workload, layout: Layout, pp_rank: int) -> None:
+    def __init__(self, work: Workload, layout: Layout, pp_rank: int, kinds: tuple[int, ...]) -> None:
         spec, share = work.spec, work.share(layout)
-        counts = blocks_per_stage(spec, work.seq_len, layout)[pp_rank :: layout.pp]
+        counts = blocks_per_stage(work, layout)[pp_rank :: layout.pp]
         self.work, self.layout, self.size, self.shards = work, layout, work.itemsize, layout.dp_shard
         self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, work.uses_fsdp(layout)
-        self.rows = Activations(work, layout, pp_rank, counts)
+        self.rows = Activations(work, layout, pp_rank, counts, kinds)
         # From here on, sizes are in entries. See `shard_data` for the units.
-        self.blocks, self.block, self.table = sum(counts), share.block, share.vocabulary * spec.dim
-        self.ffn = (share.up + share.ffn) * spec.dim
-        tables = self.table * (1 if layout.pp == 1 and spec.tie_embeddings else self.first + self.last)
-        self.root = tables * (layout.pp == 1 and (spec.tie_embeddings or tables < layout.unit_entries))
-        self.unit_blocks = min(max(counts), max(math.ceil(layout.unit_entries / share.block), 1))
-        self.entries = self.blocks * self.block + tables + spec.position_weights * self.first
+        self.blocks, self.table = sum(counts), share.vocabulary * spec.dim
+        self.block = work.block_entries(layout, kinds) / max(self.blocks, 1)
+        self.ffn = share.feed_forward
+        tables = self.table * work.tables(self.first, self.last)
+        self.in_root = tables * (layout.pp == 1 and (spec.tie_embeddings or tables < layout.unit_entries))
+        self.unit_blocks = min(max(counts), max(math.ceil(layout.unit_entries / (self.block or 1)), 1))
+        self.entries = self.blocks * self.block + tables + spec.input_weights * self.first
         self.masters = 4 * self.entries / self.shards
         self.state = 2 * self.masters - 4 * self.blocks * self.block / self.shards * (work.optimizer == "muon")
         self.freeing, self.each_pass = self.fsdp and layout.zero == 3, self.fsdp and layout.zero >= 2
@@ -71,60 +72,94 @@ class _Rank:
         elif passes > 1:
             backwards.append(_Pass(rows.in_flight, earlier=True, final=False))
         for backward in backwards:
-            for weights, gradients, activations in self._walk(backward):
+            for weights, gradients, activations in _Walk(self, backward).moments():
                 yield Memory(self.masters + weights, gradients, self.state, activations + rows.links)
 
-        largest = max(map(math.prod, work.spec.block_matrices))
+        largest = max(map(math.prod, work.spec.block_matrices()))
         whole = min(max(MUON_ROUND_ENTRIES[work.device_type], largest), self.blocks * self.block * self.layout.tp)
         yield Memory(
             self.masters, self.masters, self.state + 5 * self.size * whole * (work.optimizer == "muon"), rows.links
         )
 
-    def _walk(self, backward: _Pass) -> Iterator[tuple[float, float, float]]:
-        """Bytes of gathered weights, gradients and activations, from the loss back to the embedding."""
-        rows, size, shards, freeing, table = self.rows, self.size, self.shards, self.freeing, self.table
-        reducing = self.each_pass or (self.fsdp and backward.final)
-        releasing = size * (self.fsdp and backward.final and not freeing)
-        # Bytes per entry of a gradient: before this pass, more while it is being made, and more once it is done.
-        before = backward.earlier * (4 / shards if self.each_pass else 4)
-        fresh, gain = 4 * (self.each_pass or not backward.earlier), (4 / shards if reducing else 4) - before
-        # FSDP copies a gradient in order to reduce it, and keeps the copy until its next reduction, in any pass.
-        copying = 4 * reducing * (2 if self.layout.copies > shards == 1 else 1)
-        reduced_last = (self.root or table) if self.first else self.unit_blocks * self.block
-        copy = 4 * reduced_last * (self.each_pass and backward.earlier)
-        weights = size * self.fsdp * (self.root if freeing else self.entries)
-        gradients, held = before * self.entries, backward.held + rows.deferred
-        whole_units, left_over = divmod(self.blocks, self.unit_blocks or 1)
 
-        if self.last:
-            own, head = table * (not self.root), fresh * table
-            # The buffer of the last gather stays until the forward pass ends.
-            fetched = size * own * (freeing + (shards > 1 and (freeing or not backward.earlier)))
-            begun = rows.loss_chunks > 1 or backward.held > rows.one_pass
-            yield weights + fetched, gradients + copy + head, held + rows.loss + rows.head_product
-            yield weights + fetched, gradients + copy + head * begun, held + rows.loss + rows.exponentials
-            weights -= releasing * own
-            yield weights, gradients + head + copying * own, held + rows.head_products
-            gradients += gain * table if own else head
-            copy = 4 * own * reducing * bool(left_over)  # otherwise the final norm is a unit, and comes between
+Moment = tuple[float, float, float]  # bytes of gathered weights, gradients and activations
 
-        units, deferring = [left_over] * bool(left_over) + [self.unit_blocks] * whole_units, bool(rows.block_products)
-        made = size * (not deferring)  # by autograd, for each entry of a block
-        kept, freed = made * (fresh > 0 or size < 4), rows.block - rows.block_products
-        for index in {0, min(1, len(units) - 1), len(units) - 1} if units else ():
+
+class _Walk:
+    """Follows one backward pass from the loss to the embedding, and keeps count of what is alive."""
+
+    def __init__(self, rank: _Rank, backward: _Pass) -> None:
+        self.rank, self.backward, self.rows = rank, backward, rank.rows
+        self.reducing = rank.each_pass or (rank.fsdp and backward.final)
+
+        # Bytes for each entry of a parameter.
+        found = backward.earlier * (4 / rank.shards if rank.each_pass else 4)  # its gradient, before this pass
+        self.fresh = 4 if rank.each_pass or not backward.earlier else 0  # a whole gradient that must be made for it
+        self.gain = (4 / rank.shards if self.reducing else 4) - found  # what its gradient has grown by when it is done
+        self.copying = 4 * self.reducing * (2 if rank.layout.copies > rank.shards == 1 else 1)  # while it is reduced
+        self.released = rank.size * (rank.fsdp and backward.final and not rank.freeing)  # its gathered weight, then
+
+        # Bytes that are alive. FSDP keeps the copy from its last reduction until the next, even of another pass.
+        self.weights = rank.size * rank.fsdp * (rank.in_root if rank.freeing else rank.entries)
+        self.gradients, self.activations = found * rank.entries, backward.held + rank.rows.deferred
+        reduced_last = (rank.in_root or rank.table) if rank.first else rank.unit_blocks * rank.block
+        self.copy = 4 * reduced_last * (rank.each_pass and backward.earlier)
+
+    def moments(self) -> Iterator[Moment]:
+        if self.rank.last:
+            yield from self._head()
+        if self.rank.blocks:
+            yield from self._blocks()
+        if self.rank.first:
+            yield self._embedding()
+
+    def _head(self) -> Iterator[Moment]:
+        rank, rows, unit = self.rank, self.rows, 0 if self.rank.in_root else self.rank.table
+        gather_buffer = rank.shards > 1 and (rank.freeing or not self.backward.earlier)  # stays until the forward ends
+        weights, gradient = self.weights + rank.size * unit * (rank.freeing + gather_buffer), self.fresh * rank.table
+        gradients, activations = self.gradients + self.copy, self.activations + rows.loss
+        has_begun = rows.loss_chunks > 1 or self.backward.held > rows.one_pass
+        yield weights, gradients + gradient * has_begun, activations + rows.exponentials
+        yield weights, gradients + gradient, activations + rows.head_product
+
+        self.weights -= self.released * unit
+        yield self.weights, self.gradients + gradient + self.copying * unit, self.activations + rows.head_products
+        self.gradients += self.gain * unit if unit else gradient
+        norm_comes_between = rank.blocks % (rank.unit_blocks or 1) == 0  # as a unit of its own
+        self.copy = 0 if norm_comes_between else 4 * unit * self.reducing
+
+    def _blocks(self) -> Iterator[Moment]:
+        """Memory changes evenly from unit to unit, so only the first two and the last are looked at."""
+        rank, rows, deferring = self.rank, self.rows, bool(self.rows.block_products)
+        whole_units, left_over = divmod(rank.blocks, rank.unit_blocks)
+        units = [left_over] * bool(left_over) + [rank.unit_blocks] * whole_units
+        by_autograd = 0 if deferring else rank.size  # bytes per entry, when a gradient is made
+        until_reduced = by_autograd if self.fresh or rank.size < 4 else 0  # or it is added to the earlier one at once
+        freed = rows.block - rows.block_products
+
+        for index in {0, min(1, len(units) - 1), len(units) - 1}:
             done, count = sum(units[:index]), units[index]
-            unit, following = count * self.block, sum(units[index + 1 : index + 2]) * self.block
-            gathered = weights - releasing * done * self.block + size * following * (freeing and shards > 1)
-            so_far = gradients + gain * done * self.block
-            copy = 4 * units[index - 1] * self.block * reducing if index else copy
-            for within in {0, count - 1}:
-                new, left = kept * within * self.block + made * self.ffn, held - (done + within) * freed
-                yield gathered + size * unit * freeing, so_far + copy + new, left + rows.working
-            left = held - (done + count) * rows.block - deferring * (self.blocks - done - count) * freed
-            yield gathered - releasing * unit, so_far + max(kept, fresh * deferring) * unit + copying * unit, left
+            entries, following = count * rank.block, sum(units[index + 1 : index + 2]) * rank.block
+            prefetched = rank.size * following * (rank.freeing and rank.shards > 1)
+            weights = self.weights - self.released * done * rank.block + prefetched
+            gradients = self.gradients + self.gain * done * rank.block
+            copy = 4 * units[index - 1] * rank.block * self.reducing if index else self.copy
+            for within in {0, count - 1}:  # in the FFN of the unit's first block, and of its last
+                made = until_reduced * within * rank.block + by_autograd * rank.ffn
+                activations = self.activations - (done + within) * freed + rows.working
+                yield weights + rank.size * entries * rank.freeing, gradients + copy + made, activations
 
-        if self.first:
-            entries, own = self.blocks * self.block, self.root or table
-            made = fresh * table * (not (self.root and self.work.spec.tie_embeddings))
-            gradients += gain * entries + made + copying * own
-            yield weights - releasing * (entries + own), gradients, held - rows.one_pass
+            # The unit is reduced. If gradients were put off, the whole pass has run by now.
+            activations = (
+                self.activations - (done + count) * rows.block - deferring * (rank.blocks - done - count) * freed
+            )
+            made = (self.fresh if deferring else until_reduced) * entries
+            yield weights - self.released * entries, gradients + made + self.copying * entries, activations
+        self.weights -= self.released * rank.blocks * rank.block
+        self.gradients += self.gain * rank.blocks * rank.block
+
+    def _embedding(self) -> Moment:
+        rank, unit = self.rank, self.rank.in_root or self.rank.table
+        made = 0 if rank.in_root and rank.work.spec.tie_embeddings else self.fresh * rank.table
+        gradients = self.gradients + made + self.copying * unit
+        return self.weights - self.released * unit, gradients, self.activations - self.rows.one_pass

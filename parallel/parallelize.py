@@ -5,49 +5,40 @@ from typing import Any
 import torch
 
 from ..model.parameters import ParameterMap, map_parameters
-from ..model.spec import ModelSpec
 from ..model.transformer import Transformer
 from .compile import compile_stage
 from .context import shard_context
 from .data import shard_data
 from .deferral import split_linear_layers
 from .fp8 import use_fp8
-from .layout import Layout, split_layers
+from .layout import Layout
 from .mesh import Mesh
 from .model import ParallelModel
 from .pipeline import Pipeline
 from .precision import COMPUTE_DTYPES
 from .recompute import recompute_blocks
 from .shards import Shard
+from .stages import split_layers
 from .tensor import shard_tensors
+from .workload import Workload
 
 
-def parallelize(
-    spec: ModelSpec,
-    layout: Layout,
-    mesh: Mesh,
-    *,
-    seq_len: int,
-    precision: str,
-    compile: bool,
-    tuning: dict[str, Any] | None = None,
-) -> ParallelModel:
+def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, Any] | None = None) -> ParallelModel:
     """The weights come back as zeros, to be initialised or loaded. `tuning` has keys of DeepSpeed's config."""
-    dtype = COMPUTE_DTYPES[precision]
-    split = split_layers(spec, seq_len, layout)
+    spec, dtype, split = work.spec, COMPUTE_DTYPES[work.precision], split_layers(work, layout)
     stages, shards = {}, []
     for index in layout.stages_of(mesh.pp.rank()):
         with torch.device("meta"):
             stage = Transformer(spec, split[index], first=index == 0, last=index == layout.stages - 1)
         pieces = map_parameters(stage)
-        if precision == "fp8":
+        if work.precision == "fp8":
             use_fp8(stage)
         if layout.defers_weight_gradients:
             split_linear_layers(stage)
         whole_on_tp = shard_tensors(stage, pieces, mesh.tp, mesh.device)
         shard_context(stage, mesh.cp)
         recompute_blocks(stage, layout.recompute)
-        if compile:
+        if work.compile:
             compile_stage(stage, mesh)
         if layout.engine == "deepspeed":
             from .zero import shard_with_deepspeed  # an extra, and slow to import
@@ -56,11 +47,7 @@ def parallelize(
         shard_data(stage, pieces, mesh, layout, dtype)
         shards += _materialise(stage, pieces, whole_on_tp, mesh)
         stages[index] = stage
-
-    hidden = torch.empty(
-        layout.micro_batch_size * seq_len // (layout.tp * layout.cp), spec.dim, dtype=dtype, device="meta"
-    )
-    return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, hidden), shards)
+    return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, dtype), shards)
 
 
 def _materialise(stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str], mesh: Mesh) -> list[Shard]:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from ..model.batch import Batch
-from ..model.transformer import Transformer
+from ..model.transformer import Flow, Transformer
 from .data import add_and_reduce, before_backward, free_gathered_weights
 from .deferral import Product, defer_products
-from .layout import LOOPING, Layout
+from .layout import LOOPING, Layout, split_heads
 from .mesh import Mesh
 
 SCHEDULES: dict[str, Any] = {
@@ -43,10 +43,13 @@ class _MicrobatchRunner(nn.Module):
         if self.deferring:
             defer_products(stage, self.products.append, layout.tp)
 
-    def forward(self, hidden: Tensor | None) -> Tensor:
-        output = self.stage(self.waiting.popleft(), None if self.stage.embedding else hidden)
-        output.register_hook(partial(self._before_backward, not self.waiting))
-        return output
+    def forward(self, *flow: Tensor) -> Any:
+        output = self.stage(self.waiting.popleft(), *() if self.stage.embedding else flow)
+        # What only passes through is a buffer of the schedule's, on which hooks would pile up.
+        parts = [output] if self.stage.head else [part.clone() if part.is_leaf else part for part in output]
+        for part in parts:
+            part.register_hook(partial(self._before_backward, not self.waiting))
+        return output if self.stage.head else tuple(parts)
 
     def _before_backward(self, last: bool, _gradient: Tensor) -> None:
         self.in_last_backward = last
@@ -59,12 +62,12 @@ class _MicrobatchRunner(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, hidden: Tensor) -> None:
-        """`stages` are by their place in the pipeline. `hidden` has the shape and dtype of what passes between them."""
+    def __init__(self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
+        """`stages` are by their place in the pipeline."""
         self.stages = stages
         self.mesh = mesh
         self.layout = layout
-        self.hidden = hidden
+        self.dtype = dtype
         self.runners = {index: _MicrobatchRunner(stage, layout) for index, stage in stages.items()}
         self.schedule = None
 
@@ -75,12 +78,12 @@ class Pipeline:
         losses: list[Tensor] = []
         if self.layout.pp == 1:
             for _ in microbatches:
-                losses.append(self.runners[0](None))
+                losses.append(self.runners[0]())
                 losses[-1].backward()
             return self._total(losses)
         # A schedule insists on an input and a target. Ours are in the microbatches, so this stands in.
         blank = torch.zeros(self.layout.microbatches_per_round(len(microbatches)))
-        self.schedule = self.schedule or self._make_schedule(len(blank))
+        self.schedule = self.schedule or self._make_schedule(microbatches[0], len(blank))
         for _ in range(len(microbatches) // len(blank)):
             inputs, found = (blank,) if 0 in self.stages else (), []
             self.schedule.step(*inputs, target=blank, losses=found, return_outputs=False)
@@ -102,25 +105,32 @@ class Pipeline:
         """The head's result, on the rank that has it. With no backward pass to interleave, a batch simply flows on."""
         group = self.mesh.pp
         for index, stage in self.stages.items():
-            hidden = None
-            if not stage.embedding:
-                shape = len(stage.own_tokens(batch.tokens)) // self.layout.tp, self.hidden.shape[1]
-                hidden = self.hidden.new_empty(shape, device=self.mesh.device)
-                dist.recv(hidden, group=group, group_src=(index - 1) % group.size())
-            output = stage(batch, hidden)
+            flow = () if stage.embedding else self._empty_flow(batch, self.mesh.device)
+            for part in flow:
+                dist.recv(part, group=group, group_src=(index - 1) % group.size())
+            output = stage(batch, *flow)
             if stage.head:
                 return output
-            dist.send(output, group=group, group_dst=(index + 1) % group.size())
+            for part in output:
+                dist.send(part, group=group, group_dst=(index + 1) % group.size())
         return None
+
+    def _empty_flow(self, batch: Batch, device: torch.device | str) -> Flow:
+        stage, tp = next(iter(self.stages.values())), self.mesh.tp
+        spec, sides = stage.spec, [each for each in (batch, batch.source) if each]
+        shapes: list[tuple[int, ...]] = [(len(stage.own_tokens(each.tokens)) // tp.size(), spec.dim) for each in sides]
+        if spec.positions == "relative":
+            shapes.append((len(sides), len(split_heads(spec, tp.size())[tp.rank()][0]), 2 * spec.relative_distance + 1))
+        return tuple(torch.empty(shape, dtype=self.dtype, device=device) for shape in shapes)
 
     def _total(self, losses: list[Tensor]) -> Tensor:
         if not losses:
             return torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         return torch.stack([loss.detach() for loss in losses]).double().sum()
 
-    def _make_schedule(self, microbatches: int) -> Any:
+    def _make_schedule(self, example: Batch, microbatches: int) -> Any:
         # Without these examples a schedule finds the shapes by a trial pass, which would add to the head's gradient.
-        hidden = self.hidden.detach().requires_grad_()
+        flow = tuple(part.requires_grad_() for part in self._empty_flow(example, "meta"))
         loss = torch.zeros((), requires_grad=True)
         stages = [
             pipelining.PipelineStage(
@@ -128,8 +138,8 @@ class Pipeline:
                 index,
                 self.layout.stages,
                 self.mesh.device,
-                input_args=(torch.zeros(1) if stage.embedding else hidden,),
-                output_args=(loss if stage.head else hidden,),
+                input_args=(torch.zeros(1),) if stage.embedding else flow,
+                output_args=(loss,) if stage.head else flow,
                 group=self.mesh.pp,
                 dw_builder=self.runners[index].second_half if self.layout.defers_weight_gradients else None,
             )

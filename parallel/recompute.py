@@ -17,6 +17,7 @@ COSTLY = [
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
     torch.ops.shardline.cpu_attention.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]

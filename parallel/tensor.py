@@ -20,7 +20,7 @@ from .layout import VOCABULARY_MULTIPLE, split_heads
 from .vocabulary import FusedHead, ShardedEmbedding
 
 OUTPUTS, INPUTS = 0, 1  # the dim of a weight that is split: column- and row-parallel, in Megatron's terms
-PLAN = {"attention.qkv": OUTPUTS, "attention.out": INPUTS, "ffn.up": OUTPUTS, "ffn.down": INPUTS}
+PLAN = {"qkv": OUTPUTS, "kv": OUTPUTS, "out": INPUTS, "up": OUTPUTS, "down": INPUTS}
 KV_MULTIPLE = 8  # fp8 needs a multiple of 16 rows, which K and V make together
 
 
@@ -40,17 +40,21 @@ def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup,
     if stage.head:
         tied = "head.weight" not in pieces
         weight = stage.get_parameter("embedding.weight") if tied else shard("head.weight", 0)
-        stage.head = FusedHead(stage.spec, weight, group, device)
+        bias = shard("head.bias", 0) if "head.bias" in pieces else None
+        stage.head = FusedHead(stage.spec, weight, bias, group, device)
     if group.size() == 1:
         return set()
 
-    if stage.positions:
-        stage.positions.register_forward_pre_hook(lambda _, args: args[0].chunk(group.size())[group.rank()])
+    for module in filter(None, (stage.positions, stage.front_end)):
+        module.register_forward_pre_hook(lambda _, args: args[0].chunk(group.size())[group.rank()])
+    heads = split_heads(stage.spec, group.size())[group.rank()][0]
+    for table in filter(None, (stage.relative, stage.encoder_relative)):
+        table.register_forward_hook(lambda _module, _args, bias: bias[heads.start : heads.stop])
     for path, module in stage.named_modules():
         if isinstance(module, Attention) and group.size() > stage.spec.kv_heads:
             _share_kv_head(module, stage.spec, shares["q"], group)
         elif isinstance(module, Linear):
-            dim = PLAN[path.split(".", 2)[2]]
+            dim = PLAN[path.rpartition(".")[2]]
             module.weight = shard(f"{path}.weight", dim)
             if dim == OUTPUTS and module.bias is not None:
                 module.bias = shard(f"{path}.bias", 0)

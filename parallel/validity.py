@@ -1,5 +1,7 @@
 """Which layouts can run a model, for the trainer and the planner alike. Each refusal names the fix."""
 
+import math
+
 from ..model.errors import UserError, listing
 from ..model.spec import ModelSpec, divisors
 from .layout import LOOPING, STAGES_PER_RANK, Layout
@@ -13,19 +15,20 @@ def micro_batch_sizes(layout: Layout, batch_size: int) -> list[int]:
 
 
 def check_layout(layout: Layout, work: Workload, local_ranks: int) -> None:
-    check_degrees(layout, work.spec, work.seq_len, work.batch_size)
+    check_degrees(layout, work)
     check_machines(layout, local_ranks)
     check_micro_batch(layout, work.batch_size)
     if work.precision == "fp8":
         _check_fp8(layout, work)
 
 
-def check_degrees(layout: Layout, spec: ModelSpec, seq_len: int, batch_size: int) -> None:
+def check_degrees(layout: Layout, work: Workload) -> None:
     """All but the micro-batch."""
-    _check_tokens(layout, spec, seq_len)
-    _check_stages(layout, spec)
-    _check_state(layout)
-    _check_rows(layout, batch_size)
+    _check_tokens(layout, work.spec, work.seq_len)
+    _check_family(layout, work)
+    _check_stages(layout, work.spec)
+    _check_state(layout, work.optimizer)
+    _check_rows(layout, work.batch_size)
 
 
 def check_machines(layout: Layout, local_ranks: int) -> None:
@@ -49,13 +52,25 @@ def _check_tokens(layout: Layout, spec: ModelSpec, seq_len: int) -> None:
         )
 
 
+def _check_family(layout: Layout, work: Workload) -> None:
+    spec = work.spec
+    if layout.cp > 1 and (not spec.is_decoder_only or spec.positions == "relative"):
+        raise UserError(f"parallel.cp={layout.cp} takes neither an encoder nor relative positions. Use parallel.tp.")
+    if spec.encoder_layers and (layout.tp > spec.kv_heads or work.source_len % layout.tp):
+        tps = (tp for tp in divisors(math.gcd(work.seq_len, work.source_len)) if tp <= spec.kv_heads)
+        raise UserError(
+            f"With an encoder, parallel.tp={layout.tp} must be at most model.kv_heads={spec.kv_heads}, and divide "
+            f"data.source_len={work.source_len}. Choose parallel.tp from: {listing(tps)}."
+        )
+
+
 def _check_stages(layout: Layout, spec: ModelSpec) -> None:
     if not layout.split:
-        if layout.stages > spec.layers + 1:
-            most = max((spec.layers + 1) // STAGES_PER_RANK[layout.schedule], 1)
+        if layout.stages > spec.blocks + 1:
+            most = max((spec.blocks + 1) // STAGES_PER_RANK[layout.schedule], 1)
             raise UserError(
-                f"parallel.pp={layout.pp} makes {layout.stages} stages, but {spec.layers} blocks and the head fill at "
-                f"most {spec.layers + 1}. Choose parallel.pp from 1 to {most}."
+                f"parallel.pp={layout.pp} makes {layout.stages} stages, but {spec.blocks} blocks and the head fill at "
+                f"most {spec.blocks + 1}. Choose parallel.pp from 1 to {most}."
             )
         return
     given, least = f"parallel.split=[{','.join(map(str, layout.split))}]", layout.pp * STAGES_PER_RANK[layout.schedule]
@@ -66,13 +81,13 @@ def _check_stages(layout: Layout, spec: ModelSpec) -> None:
             f"{given} has {layout.stages} stage(s). With parallel.pp={layout.pp} and "
             f"parallel.schedule={layout.schedule} it must have {counts}."
         )
-    if sum(layout.split) != spec.layers or min(layout.split) < 0 or 0 in layout.split[1:-1]:
+    if sum(layout.split) != spec.blocks or min(layout.split) < 0 or 0 in layout.split[1:-1]:
         raise UserError(
-            f"{given} must share out the model's {spec.layers} blocks. Only the first stage and the last may have none."
+            f"{given} must share out the model's {spec.blocks} blocks. Only the first stage and the last may have none."
         )
 
 
-def _check_state(layout: Layout) -> None:
+def _check_state(layout: Layout, optimizer: str) -> None:
     if layout.copies % (layout.zero_ranks or 1):
         raise UserError(
             f"parallel.zero_ranks={layout.zero_ranks} must divide the {layout.copies} rank(s) of parallel.dp x "
@@ -89,6 +104,11 @@ def _check_state(layout: Layout) -> None:
     }
     for feature in filter(lacking.get, lacking):
         raise UserError(f"parallel.engine=deepspeed has no {feature}. Leave that out, or set parallel.engine=torch.")
+    if optimizer == "muon":
+        raise UserError(
+            "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
+            "parallel.engine=torch."
+        )
 
 
 def _check_fp8(layout: Layout, work: Workload) -> None:
@@ -97,6 +117,7 @@ def _check_fp8(layout: Layout, work: Workload) -> None:
         "model.dim": spec.dim,
         "model.head_dim": spec.head_dim,
         "data.seq_len / parallel.cp": work.seq_len / layout.cp,
+        "data.source_len": work.source_len,
     }
     for name, size in (sizes | {"model.ffn_dim / parallel.tp": spec.ffn_dim / layout.tp}).items():
         if size % 16:

@@ -74,9 +74,17 @@ class FusedHead(Head):
     unscaled: scale the gradients afterwards instead.
     """
 
-    def __init__(self, spec: ModelSpec, weight: nn.Parameter, group: ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weight: nn.Parameter,
+        bias: nn.Parameter | None,
+        group: ProcessGroup,
+        device: torch.device,
+    ) -> None:
         nn.Module.__init__(self)
-        self.weight = weight
+        self.weight, self.bias = weight, bias
+        self.label_smoothing, self.vocab_size = spec.label_smoothing, spec.vocab_size
         self.group = group
         self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
         self.through_autograd = False
@@ -87,23 +95,21 @@ class FusedHead(Head):
 
             self.exponentiate = exponentiate
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        learner = _learner(self.weight, self.through_autograd) if torch.is_grad_enabled() else None
+    def forward(self, hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -> Tensor:
+        parameters = list(self.parameters()) if torch.is_grad_enabled() else []
+        learners = [_learner(parameter, self.through_autograd) for parameter in parameters]
         with torch.no_grad():
             everything = all_gather(hidden.detach(), self.group)
-            gradient = torch.empty_like(everything)
-            chunks = math.ceil(len(everything) / self._chunk_tokens())
-            losses = [
-                self._chunk_loss(hidden_chunk, target_chunk, gradient_chunk, learner)
-                for hidden_chunk, target_chunk, gradient_chunk in zip(
-                    everything.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True
-                )
-            ]
-            loss = torch.stack(losses).sum()
-        if learner is None:
+            chosen, targets = (everything, targets) if scored is None else (everything[scored], targets[scored])
+            gradient, chunks = torch.empty_like(chosen), math.ceil(len(chosen) / self._chunk_tokens())
+            parts = zip(chosen.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True)
+            loss = torch.stack([self._chunk_loss(*part, learners) for part in parts]).sum()
+        if not learners:
             return loss
+        if scored is not None:
+            gradient = torch.zeros_like(everything).index_copy_(0, scored, gradient)
         known = [(hidden, reduce_scatter(gradient, self.group))]
-        known += [(self.weight, gradient_of(learner))] if self.through_autograd else []
+        known += zip(parameters, map(gradient_of, learners), strict=True) if self.through_autograd else ()
         inputs, gradients = zip(*known, strict=True)
         return cast(Tensor, _KnownGradients.apply(loss, gradients, *inputs))
 
@@ -115,27 +121,37 @@ class FusedHead(Head):
         rows, dim = self.weight.shape
         return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type)
 
-    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learner: Tensor | None) -> Tensor:
+    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learners: list[Tensor]) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
         rows, counted = rows[:, None], (targets != NO_TARGET)[:, None]
         scores = self.logits(hidden)
         scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
         picked = scores.gather(1, rows).float()
+        # The target's logit, or with label smoothing a mix of it and the mean.
+        aimed_at, real, spread = picked * mine, scores[:, : self.real_rows], self.smoothing / self.vocab_size
+        if spread:
+            aimed_at = (1 - self.smoothing) * aimed_at + spread * real.sum(1, keepdim=True, dtype=torch.float32)
         shift, total = self.exponentiate(scores)
 
         # Two numbers per token are all that the ranks exchange.
-        ours = torch.stack([shift + total.log(), picked * mine])
+        ours = torch.stack([shift + total.log(), aimed_at])
         log_totals, target_logits = all_gather(ours[None], self.group).unbind(1)
         log_total = log_totals.logsumexp(0)
 
-        if learner is not None:
+        if learners:
             # The logits' gradient is `scale * scores - one_hot`. Applying `scale` to the narrow matrices beside
             # `scores` saves a pass over the vocabulary.
             scale = (shift - log_total).exp().clamp_min(1e-30).to(scores.dtype)
-            scores.scatter_(1, rows, (((picked - log_total).exp() - mine.float()) / scale).to(scores.dtype))
+            scores.scatter_(
+                1, rows, (((picked - log_total).exp() - (1 - self.smoothing) * mine) / scale).to(scores.dtype)
+            )
+            if spread:
+                real -= spread / scale
             scale *= counted
             torch.mul(scores @ self.weight, scale, out=hidden_gradient)
-            self.learn(learner, scores, hidden * scale)
+            self.learn(learners[0], scores, hidden * scale)
+            for bias in learners[1:]:
+                gradient_of(bias).add_((scores.T @ scale).flatten())
         return ((log_total - target_logits.sum(0)) * counted).sum()
 
 

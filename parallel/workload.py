@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..model.spec import ModelSpec
+from ..model.spec import ModelSpec, Stack
 from .layout import Layout, context_heads, padded_vocabulary, split_heads
 
 # For one chunk of the loss. A GPU needs long chunks to fill its cores; a CPU gains from ones that stay in its cache.
@@ -26,8 +26,12 @@ class Share(NamedTuple):
     ffn: int
     attending_q: int  # over all context-parallel ranks, with their padding and copies
     attending_kv: int
-    block: int  # entries of a block's matrices
     vocabulary: int
+    attention: int  # entries of its matrices
+    feed_forward: int
+
+    def block(self, stack: Stack) -> int:
+        return self.attention * (1 + stack.cross) + self.feed_forward
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,49 @@ class Workload:
     device_type: str = "cuda"
     optimizer: str = "adamw"
     compile: bool = True
+    source_len: int = 0  # an encoder's tokens in a row, before a decoder's `seq_len`
+    scored_share: float = 1.0  # of the tokens, that go through the head
 
     @property
     def itemsize(self) -> int:
         return 4 if self.precision == "fp32" else 2
 
-    def tokens(self, layout: Layout) -> int:
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return self.spec.stacks(self.seq_len, self.source_len)
+
+    @property
+    def row_tokens(self) -> int:
+        return self.seq_len + self.source_len
+
+    def block_flops(self, stack: Stack) -> int:
+        """Per row, forward and backward, without recomputation."""
+        return self.spec.matmul_flops(stack) + self.spec.attention_flops(stack)
+
+    @property
+    def head_flops(self) -> int:
+        return round(6 * self.spec.head_weights * self.seq_len * self.scored_share)
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        return (
+            sum(stack.blocks * self.block_flops(stack) for stack in self.stacks) + self.head_flops
+        ) // self.row_tokens
+
+    def rows(self, layout: Layout) -> float:
         """Of a microbatch, that a rank sees in attention's projections, the FFN and the head."""
-        return layout.micro_batch_size * self.seq_len // layout.cp
+        return layout.micro_batch_size / layout.cp
+
+    def block_entries(self, layout: Layout, kinds: tuple[int, ...]) -> int:
+        """Of the matrices on a rank that has that many of each stack's blocks."""
+        return sum(count * self.share(layout).block(stack) for count, stack in zip(kinds, self.stacks, strict=True))
+
+    def tables(self, first: bool, last: bool) -> int:
+        """How many of the embedding and the head a rank stores."""
+        return 1 if first and last and self.spec.tie_embeddings else first + last
 
     def uses_fsdp(self, layout: Layout) -> bool:
-        return layout.copies > 1 or self.precision != "fp32"
+        return layout.copies > 1 or self.precision != "fp32" or layout.force_fsdp
 
     def share(self, layout: Layout) -> Share:
         if (key := (layout.tp, layout.cp)) not in self._shares:
@@ -65,6 +101,6 @@ class Workload:
         heads, kv_heads = max((len(queries), len(keys)) for queries, keys in split_heads(spec, tp))
         q, kv, ffn = heads * spec.head_dim, kv_heads * spec.head_dim, math.ceil(spec.ffn_dim / tp)
         up, stored_kv = ffn * len(spec.up_widths), kv if tp <= spec.kv_heads else spec.kv_heads * spec.head_dim // tp
-        attending = (count * cp * spec.head_dim for count in context_heads(heads, kv_heads, cp))
-        block = spec.dim * (2 * q + 2 * stored_kv + up + ffn)
-        return Share(q, kv, up, ffn, *attending, block=block, vocabulary=padded_vocabulary(spec, tp))
+        all_q, all_kv = (count * cp * spec.head_dim for count in context_heads(heads, kv_heads, cp))
+        entries = spec.dim * (2 * q + 2 * stored_kv), spec.dim * (up + ffn)
+        return Share(q, kv, up, ffn, all_q, all_kv, padded_vocabulary(spec, tp), *entries)

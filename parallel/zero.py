@@ -6,6 +6,7 @@ private names, all of which are in this file.
 """
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from ..model.batch import Batch
 from ..model.layers import Block
 from ..model.parameters import ParameterMap, flat_boxes
-from ..model.transformer import Transformer
+from ..model.transformer import HeadTransform, Transformer
 from .layout import Layout
 from .mesh import Mesh
 from .model import ParallelModel
@@ -39,7 +40,7 @@ def shard_with_deepspeed(
     tuning: dict[str, Any],
 ) -> ParallelModel:
     deepspeed, shapes = _import_for(mesh.device), {name: tuple(each.shape) for name, each in stage.named_parameters()}
-    config = _config(layout, dtype, stage.spec.block_weights // layout.tp, tuning)
+    config = _config(layout, dtype, sum(map(math.prod, stage.spec.block_matrices())) // layout.tp, tuning)
     for table in (stage.embedding, stage.head):
         assert isinstance(table, ShardedEmbedding | FusedHead)
         table.through_autograd = True
@@ -105,16 +106,19 @@ def _config(layout: Layout, dtype: torch.dtype, block: int, tuning: dict[str, An
 
 def _materialise(deepspeed: Any, stage: Transformer, mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> None:
     """Under ZeRO-3 each module is partitioned before the next gets memory."""
-    tied = stage.spec.tie_embeddings
-    for module in filter(None, (stage.embedding, stage.positions, *stage.blocks.values(), stage.norm, stage.head)):
-        if module is stage.head and tied:
-            stage.tie_head()
-            continue
+    for module in (
+        each for child in stage.children() for each in (child.children() if child is stage.blocks else [child])
+    ):
+        if module is stage.head and stage.spec.tie_embeddings:
+            module.weight = None  # pyright: ignore[reportAttributeAccessIssue, reportArgumentType]
         module.to(dtype).to_empty(device=mesh.device)
         if config["zero_optimization"]["stage"] == 3:
             deepspeed.zero.Init(module, mesh.dp_shard, config_dict_or_path=config, mpu=_groups_of(mesh), dtype=dtype)
+    stage.tie_head()
     if config["zero_optimization"]["stage"] == 3:
-        deepspeed.utils.set_z3_leaf_modules(stage, [Block])  # gathered whole, with no hooks inside what is compiled
+        deepspeed.utils.set_z3_leaf_modules(
+            stage, [Block, HeadTransform], raise_if_not_found=False
+        )  # gathered whole, with no hooks inside what is compiled
 
 
 def _groups_of(mesh: Mesh) -> SimpleNamespace:
@@ -157,7 +161,7 @@ def _partition_gradient(parameter: Any) -> Tensor:
 
 class _ZeroPipeline(Pipeline):
     def __init__(self, engine: Any, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
-        super().__init__({0: engine.module}, mesh, layout, torch.empty(0, dtype=dtype))
+        super().__init__({0: engine.module}, mesh, layout, dtype)
         self.engine = engine
         self.masters: dict[nn.Parameter, Tensor] = {}
         self.gradients: dict[nn.Parameter, Tensor] = {}

@@ -11,12 +11,40 @@ from shardline.model.parameters import placed_weights
 from shardline.model.spec import ModelSpec
 from shardline.model.transformer import Transformer
 
-SEED, ROWS, SEQ_LEN = 7, 8, 64
+SEED, ROWS, SEQ_LEN, SOURCE_LEN = 7, 8, 64, 48
 
 # Neither the vocabulary, the FFN nor the layers divide evenly among two ranks.
 LLAMA = ModelSpec(dim=32, layers=3, heads=4, kv_heads=2, ffn_dim=87, vocab_size=257, init_std=0.1)
 TIED = replace(LLAMA, tie_embeddings=True)
 GPT2 = replace(TIED, kv_heads=4, norm="layer", positions="learned", max_positions=SEQ_LEN, activation="gelu", bias=True)
+ORIGINAL = replace(
+    GPT2,
+    encoder_layers=2,
+    layers=2,
+    positions="sinusoidal",
+    activation="relu",
+    post_norm=True,
+    scale_embeddings=True,
+    label_smoothing=0.1,
+)
+SPEECH = replace(ORIGINAL, features=10, tie_embeddings=False)
+T5 = replace(
+    TIED,
+    encoder_layers=2,
+    layers=2,
+    heads=3,
+    kv_heads=3,
+    head_dim=8,
+    positions="relative",
+    relative_buckets=8,
+    relative_distance=20,
+    activation="geglu",
+    scale_attention=False,
+    scale_head=True,
+)
+BERT = replace(
+    GPT2, causal=False, post_norm=True, activation="exact_gelu", token_types=2, embedding_norm=True, head_transform=True
+)
 
 
 def disturb_vectors(weights):
@@ -44,6 +72,29 @@ def batch_of(step, rows=slice(None), documents=True):
     for row, count in enumerate((60, 1, 0, 0)):
         targets[row, count:] = NO_TARGET
     return Batch.of(text[rows, :-1].contiguous(), targets[rows], starts[rows] if documents else None)
+
+
+def batch_for(spec, step, rows=slice(None), documents=True):
+    """With an encoder, a row has up to three pairs. On either side, padding may be missing or fill the whole row."""
+    batch = batch_of(step, rows, documents)
+    if not spec.causal:
+        targets = batch.targets.clone()
+        targets[:, 1::2] = NO_TARGET
+        return batch._replace(targets=targets, scored=torch.arange(0, targets.numel(), 2).flip(0))
+    if not spec.encoder_layers:
+        return batch
+    generator = torch.Generator().manual_seed(step)
+    source = torch.randn(ROWS, SOURCE_LEN, spec.features or 1, generator=generator)
+    source = source if spec.features else (50 * source[..., 0].abs()).long()
+    lengths = torch.stack(
+        [torch.randint(1, size // 3, (ROWS, 3), generator=generator) for size in (SEQ_LEN, SOURCE_LEN)]
+    )
+    lengths[:, 2], lengths[:, 5, 1:] = 0, 0
+    lengths[0, 5, 0], lengths[1, 6, 0] = SEQ_LEN, SOURCE_LEN - lengths[1, 6, 1:].sum()
+    targets = batch.targets.where(torch.arange(SEQ_LEN) < lengths[0, rows].sum(1, keepdim=True), NO_TARGET)
+    return Batch.padded(batch.tokens, lengths[0, rows], targets)._replace(
+        source=Batch.padded(source[rows], lengths[1, rows])
+    )
 
 
 def relative_error(actual, expected, floor=0.0):

@@ -17,14 +17,17 @@ from ..parallel.layout import Layout
 MAX_BYTES = 2**20
 ZERO = "zero_optimization."
 STAGE, OFFLOAD, MICRO_BATCH = f"{ZERO}stage", f"{ZERO}offload_optimizer.device", "train_micro_batch_size_per_gpu"
-_ZERO_TUNING = """allgather_bucket_size allgather_partitions contiguous_gradients offload_optimizer.pin_memory
-    offload_param.pin_memory overlap_comm reduce_bucket_size reduce_scatter round_robin_gradients sub_group_size
-    stage3_max_live_parameters stage3_max_reuse_distance stage3_param_persistence_threshold
-    stage3_prefetch_bucket_size"""
-TUNING = {"wall_clock_breakdown", *(ZERO + key for key in _ZERO_TUNING.split())}
+_SWITCHES = """allgather_partitions contiguous_gradients offload_optimizer.pin_memory offload_param.pin_memory
+    overlap_comm reduce_scatter"""
+_SIZES = """allgather_bucket_size reduce_bucket_size sub_group_size stage3_max_live_parameters stage3_max_reuse_distance
+    stage3_param_persistence_threshold stage3_prefetch_bucket_size"""
+SWITCHES = {"wall_clock_breakdown", *(ZERO + key for key in _SWITCHES.split())}
+SIZES = {ZERO + key for key in _SIZES.split()}
+TUNING = SWITCHES | SIZES
 # These steer only DeepSpeed's own logging, checks and checkpoints, which are not used.
 IDLE = {
     "steps_per_print",
+    f"{ZERO}round_robin_gradients",  # and this only its speed, but it would reorder the gradients that we read
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
     "optimizer.params.torch_adam",
@@ -34,6 +37,7 @@ INSTEAD = {
     "scheduler": "Remove it, and set optim.schedule and optim.warmup_steps.",
     "fp16": "Remove it, and set train.precision=bf16.",
     "activation_checkpointing": "Remove it, and set parallel.recompute.",
+    "bfloat16": 'Rename it to "bf16".',
     "wandb": "Remove it, and set wandb.project.",
     "tensor_parallel": "Remove it, and set parallel.tp.",
 }
@@ -65,9 +69,12 @@ class DeepSpeedConfig:
             raise UserError(f"{self.label} must hold one JSON object.")
         return content
 
-    def filling_in(self, config: Config) -> Config:
+    def filling_in(self, config: Config, dp: int | None) -> Config:
         parallel, train = config.parallel, config.train
         stage, size, offload = map(self.keys.get, (STAGE, MICRO_BATCH, OFFLOAD))
+        passes = self.keys.get("gradient_accumulation_steps")
+        if size is None and dp and type(passes) is int and passes > 0 and train.batch_size % (dp * passes) == 0:
+            size = train.batch_size // (dp * passes)
         if parallel.zero is None and type(stage) is int and 0 <= stage <= 3:
             parallel = replace(parallel, zero=stage)
         if parallel.offload is None:
@@ -83,14 +90,18 @@ class DeepSpeedConfig:
         fixed, faults = _fixed_by(config, layout), []
         for key, value in self.keys.items():
             shown = f"{json.dumps(key)}: {json.dumps(value)}"
-            if key in fixed:
+            if key == OFFLOAD and value not in ("cpu", "none"):
+                faults.append(f'{shown} is not supported. Choose "cpu" or "none".')
+            elif key in fixed:
                 setting, ours = fixed[key]
                 if (value.lower() if isinstance(value, str) else value) not in ours:
                     faults.append(f'{shown} conflicts with {setting}. Make them agree, or make the key "auto".')
             elif key not in TUNING | IDLE and value not in (False, None, "none"):
                 faults.append(f"{shown} is not supported. {INSTEAD.get(key.partition('.')[0], 'Remove it.')}")
-            elif key in TUNING and not (isinstance(value, int | float) and 0 <= value < 2**63):
-                faults.append(f"{shown} must be a number, true or false.")
+            elif key in SWITCHES and type(value) is not bool:
+                faults.append(f"{shown} must be true or false.")
+            elif key in SIZES and not _is_size(value):
+                faults.append(f"{shown} must be a whole number.")
         if faults:
             raise UserError(f"In {self.label}:" + "".join(f"\n  {fault}" for fault in faults))
         return {key: value for key, value in self.keys.items() if key in TUNING}
@@ -122,6 +133,10 @@ def _fixed_by(config: Config, layout: Layout) -> dict[str, tuple[str, list[Any]]
         STAGE: (f"parallel.zero={layout.zero}", [layout.zero]),
         OFFLOAD: (f"parallel.offload={str(layout.offload).lower()}", ["cpu" if layout.offload else "none"]),
     }
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 2**63 and value % 1 == 0
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Fake tensors have shapes and no values, so a laptop can follow a 70B model's memory through the real code.
 """
 
+import math
 import multiprocessing
 import time
 import weakref
@@ -74,9 +75,7 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
     voting = mock.patch.object(PipelineStage, "_warmup_backward_result", lambda *_, **__: torch.tensor(1), create=True)
     with explaining_out_of_memory(layout), voting:
         with faking():
-            model = parallelize(
-                work.spec, layout, mesh, seq_len=work.seq_len, precision=work.precision, compile=work.compile
-            )
+            model = parallelize(work, layout, mesh)
         engine = Engine(model, OptimConfig(name=work.optimizer))  # Muon's ranks swap real messages here
         for stage in () if real else model.pipeline.stages.values():
             if isinstance(stage.head, FusedHead):
@@ -95,8 +94,16 @@ def _microbatches(work: Workload, model: ParallelModel, whole: bool) -> list[Bat
     count = layout.microbatches(work.batch_size)
     if not whole:
         count = layout.microbatches_per_round(count) if layout.pp > 1 else min(count, 2)
-    text = torch.randint(work.spec.vocab_size, (layout.micro_batch_size, work.seq_len), device=model.mesh.device)
-    return [Batch.of(text, text)] * count
+    rows, device = layout.micro_batch_size, model.mesh.device
+    text = torch.randint(work.spec.vocab_size, (rows, work.seq_len), device=device)
+    batch = Batch.of(text, text)
+    if work.source_len:
+        shape = (rows, work.source_len, work.spec.features)
+        source = torch.zeros(shape, device=device) if work.spec.features else text.new_zeros(shape[:2])
+        batch = batch._replace(source=Batch.of(source))
+    if work.scored_share < 1:
+        batch = batch._replace(scored=torch.arange(math.ceil(text.numel() * work.scored_share), device=device))
+    return [batch] * count
 
 
 def _step(engine: Engine, microbatches: list[Batch]) -> float:

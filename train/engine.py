@@ -50,14 +50,11 @@ class Engine:
     @classmethod
     def of(cls, job: Job, mesh: Mesh, weights: StoredTensors | None) -> "Engine":
         """Without `weights`, the model starts from random ones."""
-        spec, train, seq_len = job.config.model, job.config.train, job.config.data.seq_len
-        model = parallelize(
-            spec, job.layout, mesh, seq_len=seq_len, precision=train.precision, compile=train.compile, tuning=job.tuning
-        )
+        model = parallelize(job.work, job.layout, mesh, job.tuning)
         if weights:
             weights.load(model.weights())
         else:
-            initialise(model.weights(), spec, train.seed)
+            initialise(model.weights(), job.config.model, job.config.train.seed)
         return cls(model, job.config.optim)
 
     def step(self, microbatches: Microbatches, lr: float, updates: int, wishes: Wishes = list) -> Totals:

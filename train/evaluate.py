@@ -42,7 +42,7 @@ def run(given: Config) -> None:
         team = world.team
         config, origin = team.from_leader(lambda: settle(given, team.size))
         layout, tokenizer = world.layout(config), tokenizer_for(config, origin)
-        rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer))
+        rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer, config.model))
         contents = " ".join(source.corpus.summary.fingerprint for source in rows.sources)
         require_same_contents(team, {"The validation data": contents})
         precision = inference_precision(config.train.precision, world.hardware)
@@ -55,9 +55,7 @@ def run(given: Config) -> None:
 
         with explaining_out_of_memory(layout):
             mesh = Mesh(layout, world.device, world.timeout)
-            model = parallelize(
-                config.model, layout, mesh, seq_len=config.data.seq_len, precision=precision, compile=False
-            )
+            model = parallelize(replace(job.work, compile=False), layout, mesh)
             weights.load(model.weights())
             passes, console = Loader(layout, mesh.dp_rank, mesh.device).validation(rows), Console(stderr=True)
             total, shown = math.ceil(len(rows) / (layout.dp * layout.micro_batch_size)), leader and console.is_terminal

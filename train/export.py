@@ -90,8 +90,11 @@ def _configs(config: dict[str, Any], tokenizer: Tokenizer, dtype: torch.dtype) -
     ends, name = end_tokens(tokenizer), str(dtype).removeprefix("torch.")
     ids = {"bos_token_id": tokenizer.huggingface.bos_token_id, "eos_token_id": ends if len(ends) > 1 else ends[0]}
     pad = tokenizer.huggingface.pad_token_id
-    generation = {"pad_token_id": tokenizer.eos if pad is None else pad} | tokenizer.generation | ids
+    generation = {"pad_token_id": tokenizer.eos if pad is None else pad} | tokenizer.generation
     generation.pop("_from_model_config", None)  # which would let transformers make it anew
+    if "decoder_start_token_id" in config:
+        ids |= {"decoder_start_token_id": config["decoder_start_token_id"], "pad_token_id": generation["pad_token_id"]}
+    generation |= ids
     written = {"config.json": config | ids | {"dtype": name, "torch_dtype": name}, GENERATION_CONFIG: generation}
     return {file: json.dumps(content, indent=2).encode() for file, content in written.items()}
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -44,6 +45,10 @@ class Job:
     rows: int  # drawn by the end of those steps
     tuning: dict[str, Any]  # what the user's DeepSpeed config adds
 
+    @cached_property
+    def work(self) -> Workload:
+        return workload_of(self.config, self.config.train.precision, self.config.train.device)
+
     @property
     def dir(self) -> Path:
         assert self.config.run.dir
@@ -62,25 +67,26 @@ def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layou
     """Unchecked. Data parallelism takes the ranks left over. `local_ranks` share a machine: by default, all."""
     parallel = config.parallel
     dp = parallel.dp or max(ranks // (parallel.tp * parallel.pp * parallel.cp), 1)
-    in_machine = math.gcd(dp * parallel.cp, (local_ranks or ranks) // parallel.tp)
-    return Layout(
+    layout = Layout(
         tp=parallel.tp,
         pp=parallel.pp,
         cp=parallel.cp,
         dp=dp,
         zero=1 if parallel.zero is None else parallel.zero,
-        zero_ranks=in_machine if parallel.hybrid else parallel.zero_ranks,
+        zero_ranks=parallel.zero_ranks,
         engine=parallel.engine,
         offload=bool(parallel.offload),
         schedule=parallel.schedule,
         split=tuple(parallel.split),
     )
+    return replace(layout, zero_ranks=layout.hybrid_ranks(local_ranks or ranks)) if parallel.hybrid else layout
 
 
 def checked_layout(config: Config, ranks: int, local_ranks: int | None = None) -> Layout:
     """The checked layout on `ranks` ranks, as far as that needs neither the data nor a device."""
     layout, train = degrees(config, ranks, local_ranks), config.train
-    check_degrees(layout, config.model, config.data.seq_len, train.batch_size)
+    config.check_rows()
+    check_degrees(layout, workload_of(config, train.precision, train.device))
     if layout.ranks != ranks:
         raise UserError(
             f"{layout.degrees} needs {layout.ranks} ranks, but there are {ranks}. Start {layout.ranks}, "
@@ -91,11 +97,6 @@ def checked_layout(config: Config, ranks: int, local_ranks: int | None = None) -
         _check_deepspeed(config)
     if train.micro_batch_size:
         check_micro_batch(replace(layout, micro_batch_size=train.micro_batch_size), train.batch_size)
-    if config.data.seq_len > (config.model.max_positions or config.data.seq_len):
-        raise UserError(
-            f"data.seq_len={config.data.seq_len} is longer than model.max_positions={config.model.max_positions}. "
-            "Shorten the one or raise the other."
-        )
     return layout
 
 
@@ -139,7 +140,7 @@ def make_job(
 ) -> Job:
     """`epoch` is the number of rows in the training data."""
     ds_config = DeepSpeedConfig(config.parallel.deepspeed_config)
-    config = ds_config.filling_in(config)
+    config = ds_config.filling_in(config, layout.dp)
     model, train = replace(config.model, vocab_size=config.model.vocab_size or tokenizer_size), config.train
     precision = train.precision
     if precision == AUTO:
@@ -150,7 +151,7 @@ def make_job(
     layout = _fastest_that_fits(config, work, layout, hardware.memory_per_rank)
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, steps=DEFAULT_STEPS)
-    steps, rows = _length(train, config.data.seq_len, epoch, done or Progress())
+    steps, rows = _length(train, work.row_tokens, epoch, done or Progress())
     resolved = replace(
         config,
         model=model,
@@ -163,11 +164,11 @@ def make_job(
     return Job(resolved, layout, steps, rows, ds_config.tuning(resolved, layout))
 
 
-def _length(train: TrainConfig, seq_len: int, epoch: int, done: Progress) -> tuple[int, int]:
+def _length(train: TrainConfig, row_tokens: int, epoch: int, done: Progress) -> tuple[int, int]:
     """In steps and rows. It counts on from `done`, whose steps may have had another batch size."""
     if train.steps:
         return train.steps, done.rows + (train.steps - done.step) * train.batch_size
-    rows = math.ceil(train.epochs * epoch if train.epochs else (train.tokens or 0) / seq_len)
+    rows = math.ceil(train.epochs * epoch if train.epochs else (train.tokens or 0) / row_tokens)
     steps_left = max(math.ceil((rows - done.rows) / train.batch_size), 0)
     # Epochs end on the row, so that each target is seen equally often. Tokens round up to whole steps.
     return done.step + steps_left, rows if train.epochs else done.rows + steps_left * train.batch_size
@@ -186,11 +187,6 @@ def _chosen_optimizer(config: Config, steps: int) -> OptimConfig:
 def _check_deepspeed(config: Config) -> None:
     if not find_spec("deepspeed"):
         raise UserError("parallel.engine=deepspeed needs DeepSpeed. Install shardline with its `deepspeed` extra.")
-    if config.optimizer == "muon":
-        raise UserError(
-            "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
-            "parallel.engine=torch."
-        )
     DeepSpeedConfig(config.parallel.deepspeed_config)  # so that a bad file shows before the data is prepared
 
 

@@ -30,7 +30,8 @@ def measured(given: Device, config: Config, local_ranks: int | None) -> Device:
     """`given`, with whatever it leaves at 0 filled in."""
     device = torch.device(hardware.device_type(config.train.device))
     on_gpu, cores = device.type == "cuda", hardware.cores()
-    ranks = local_ranks or given.per_machine or (torch.cuda.device_count() if on_gpu else min(cores, MOST_CPU_RANKS))
+    own = torch.cuda.device_count() if on_gpu else config.cluster.gpus or min(cores, MOST_CPU_RANKS)
+    ranks = local_ranks or given.per_machine or own
     machine = hardware.inspect(device, ranks)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
 

@@ -14,13 +14,14 @@ from .pretrained import Pretrained
 
 Origin = Pretrained | Checkpoint
 ALWAYS_THE_USERS = {"pretrained", "dropout"}
-ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "init_std", "family"}
+ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "init_std", "family", "label_smoothing"}
 # To state any of a key's settings is to replace the run's values of all in its entry.
-FIELDS, VALIDATION = {"text_field", "prompt_field", "response_field", "messages_field"}, {"val_path", "val_split"}
+FIELDS = {"text_field", "prompt_field", "response_field", "messages_field"}
+VALIDATION = {"val_path", "val_target_path", "val_split"}
 REPLACED_TOGETHER = {
     frozenset(FIELDS): FIELDS,
     frozenset(VALIDATION): VALIDATION,
-    frozenset({"path", "mix"}): {"path", "mix", "config", "split"} | VALIDATION,
+    frozenset({"path", "mix"}): {"path", "mix", "config", "split", "target_path"} | VALIDATION,
 }
 
 
@@ -85,11 +86,11 @@ def context_of(config: Config, origin: Origin) -> int:
 
 
 def tokenizer_for(config: Config, origin: Origin | None) -> Tokenizer:
-    data = config.data
+    data, masking = config.data, not config.model.causal
     if origin and (data.tokenizer == AUTO or _has_trained_this_bpe(origin, data)):
-        tokenizer = make_tokenizer(data, origin.tokenizer())
+        tokenizer = make_tokenizer(data, origin.tokenizer(), masking)
     else:
-        tokenizer = make_tokenizer(data)
+        tokenizer = make_tokenizer(data, masking=masking)
         _check_fit(tokenizer, data.tokenizer, origin)
     if 0 < config.model.vocab_size < tokenizer.size:
         fix = "Choose" if origin else f"Set model.vocab_size={tokenizer.size}, or choose"

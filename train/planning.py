@@ -1,17 +1,14 @@
 """From a config to the planner, and from its choice back to settings. With a preset device, this imports no torch."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from ..conf.inherit import stated
 from ..conf.schema import AUTO, Config
 from ..model.errors import UserError
-from ..parallel.cluster import LOCAL
 from ..parallel.layout import Layout
 from ..parallel.memory import USABLE_MEMORY
 from ..parallel.planner import Planner
-from ..parallel.validity import check_layout
 from ..parallel.workload import Workload
 from .deepspeed_config import DeepSpeedConfig
 
@@ -19,17 +16,29 @@ BYTE_TOKENS = 257
 
 
 def workload_of(config: Config, precision: str, device_type: str) -> Workload:
-    train = config.train
+    spec, data, train = config.model, config.data, config.train
     return Workload(
-        config.model, config.data.seq_len, train.batch_size, precision, device_type, config.optimizer, train.compile
+        spec,
+        data.seq_len,
+        train.batch_size,
+        precision,
+        device_type,
+        config.optimizer,
+        train.compile,
+        source_len=(data.source_len or data.seq_len) if spec.encoder_layers else 0,
+        scored_share=1 if spec.causal else data.mask_rate,
     )
 
 
 def planner_for(config: Config, local_ranks: int | None = None) -> Planner:
     """What the user has stated of the layout stays as it is. `local_ranks` share this machine, if that is settled."""
-    config = DeepSpeedConfig(config.parallel.deepspeed_config).filling_in(config)
+    config = DeepSpeedConfig(config.parallel.deepspeed_config).filling_in(config, config.parallel.dp)
+    if config.parallel.offload:
+        raise UserError(
+            "The planner does not model parallel.offload=true. Plan without it, or choose the layout yourself."
+        )
     device, precision = config.cluster.gpu, config.train.precision
-    if device.name == LOCAL:
+    if device.measure:
         from .measure import measured
 
         device = measured(device, config, local_ranks)
@@ -38,36 +47,38 @@ def planner_for(config: Config, local_ranks: int | None = None) -> Planner:
     if precision == AUTO:
         precision = "bf16" if device.bf16_flops else "fp32"
     device.require_complete(precision)
-    if config.data.seq_len > (config.model.max_positions or math.inf):
-        raise UserError(
-            f"data.seq_len={config.data.seq_len} is longer than model.max_positions={config.model.max_positions}."
-        )
+    config.check_rows()
     config = replace(config, model=replace(config.model, vocab_size=_vocabulary(config)))
-    return Planner(workload_of(config, precision, device.type), device, _fixed(config))
+    return Planner(workload_of(config, precision, device.type), device, _fixed(config), config.parallel.hybrid)
 
 
 def _vocabulary(config: Config) -> int:
     data = config.data
     known = {AUTO: BYTE_TOKENS, "bytes": BYTE_TOKENS, "bpe": data.bpe_size}
     if config.model.vocab_size or data.tokenizer in known:
-        return config.model.vocab_size or known[data.tokenizer]
+        return config.model.vocab_size or known[data.tokenizer] + (not config.model.causal)  # and a mask
     from .data.dataset import make_tokenizer
 
-    return make_tokenizer(data).size
+    return make_tokenizer(data, masking=not config.model.causal).size
 
 
 def _fixed(config: Config) -> dict[str, Any]:
     parallel = config.parallel
-    values = {name: getattr(parallel, name) for name in ("dp", "zero", "zero_ranks", "engine", "offload", "recompute")}
-    values |= {name: getattr(parallel, name) for name in {"tp", "pp", "cp", "schedule"} & stated("parallel")}
+    names = {"dp", "zero", "zero_ranks", "engine", "recompute"} | {"tp", "pp", "cp", "schedule"} & stated("parallel")
+    values = {name: getattr(parallel, name) for name in names}
     values |= {"split": tuple(parallel.split) or None, "micro_batch_size": config.train.micro_batch_size}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def overrides_of(layout: Layout) -> list[str]:
+def chosen_settings(layout: Layout, hybrid: bool = False) -> dict[str, Any]:
+    """Those of the section `parallel` that make `layout`."""
     names = ["tp", "pp", "cp", "dp", "zero", "recompute"] + ["schedule"] * (layout.pp > 1)
-    names += ["zero_ranks"] * bool(layout.zero_ranks)
-    own = [f"parallel.{name}={getattr(layout, name)}" for name in names]
+    shared = {"hybrid": True} if hybrid else {"zero_ranks": layout.zero_ranks} if layout.zero_ranks else {}
+    return {name: getattr(layout, name) for name in names} | shared
+
+
+def overrides_of(layout: Layout, hybrid: bool = False) -> list[str]:
+    own = [f"parallel.{name}={str(value).lower()}" for name, value in chosen_settings(layout, hybrid).items()]
     return [*own, f"train.micro_batch_size={layout.micro_batch_size}"]
 
 
@@ -79,37 +90,30 @@ def with_planned_layout(config: Config, ranks: int | None = None, local_ranks: i
     most = ranks or planner.device.per_machine
     best = next((found[0] for count in range(most, (ranks or 1) - 1, -1) if (found := planner.ranked(count))), None)
     if not best:
-        raise UserError(f"parallel=auto: {why_nothing_fits(planner, most)}")
-    chosen = ("tp", "pp", "cp", "dp", "zero", "zero_ranks", "recompute", "schedule")
-    parallel = replace(
-        config.parallel, auto=False, hybrid=False, **{name: getattr(best.layout, name) for name in chosen}
-    )
+        raise UserError(f"parallel=auto: {why_no_layout(planner, most)[0]}")
+    parallel = replace(config.parallel, auto=False, **chosen_settings(best.layout, planner.hybrid))
     return replace(
         config, parallel=parallel, train=replace(config.train, micro_batch_size=best.layout.micro_batch_size)
     )
 
 
-def why_nothing_fits(planner: Planner, ranks: int) -> str:
-    device = planner.device
-    if replace(planner, device=replace(device, memory=1e30)).ranked(ranks):
-        memory = f"{USABLE_MEMORY:.0%} of their {device.memory / 2**30:,.0f} GiB"
-        cause = f"No layout on {ranks:,} x {device.name} fits in {memory}."
-    else:
-        cause = f"No layout of {ranks:,} ranks is valid.{_first_fault(planner, ranks)}"
-    if fewest := planner.smallest_cluster():
-        return f"{cause} The smallest cluster on which one fits is cluster.gpus={fewest}."
-    return f"{cause} Nor does one fit on a cluster of any size: lower data.seq_len, or leave more of `parallel` open."
+def why_no_layout(planner: Planner, ranks: int) -> tuple[str, int | None]:
+    """In words; and, if it is for lack of memory, the smallest cluster on which one fits."""
+    if not planner.is_valid(ranks):
+        nearest = planner.nearest_valid(ranks)
+        advice = f" The nearest smaller cluster that has one is cluster.gpus={nearest}." if nearest else ""
+        return f"No layout of {ranks:,} ranks is valid. {_plainest_fault(planner, ranks)}{advice}", None
+    memory = f"{USABLE_MEMORY:.0%} of their {planner.device.memory / 2**30:,.3g} GiB"
+    cause, fewest = f"No layout on {ranks:,} x {planner.device.name} fits in {memory}.", planner.smallest_cluster()
+    if fewest:
+        return f"{cause} The smallest cluster on which one fits is cluster.gpus={fewest}.", fewest
+    return f"{cause} Nor does one fit on a cluster of any size: lower data.seq_len, or state less of `parallel`.", None
 
 
-def _first_fault(planner: Planner, ranks: int) -> str:
-    plainest = next(planner.grids(ranks), None)
-    if not plainest:
-        given = " x ".join(
-            f"parallel.{name}={planner.fixed[name]}" for name in ("tp", "pp", "cp", "dp") if name in planner.fixed
-        )
-        return f" They cannot be arranged with {given}."
-    try:
-        check_layout(plainest, planner.work, planner.device.per_machine)
-    except UserError as error:
-        return f" For one: {error}"
-    return ""
+def _plainest_fault(planner: Planner, ranks: int) -> str:
+    grids = list(planner.grids(ranks))
+    if not grids:
+        given = (f"parallel.{name}={planner.fixed[name]}" for name in ("tp", "pp", "cp", "dp") if name in planner.fixed)
+        return f"They cannot be arranged with {' x '.join(given)}."
+    grid = next((grid for grid in grids if grid.pp == len(grid.split)), grids[0])
+    return f"With {grid.degrees}, for one: {planner.fault(grid)}"

@@ -22,6 +22,8 @@ def run_as_rank(module: str) -> None:
     """The `run` function of `module`, with the command line's config."""
     if "LOCAL_RANK" in os.environ:
         die_with_parent()  # before the imports, which take seconds
+    if "SLURM_PROCID" in os.environ:
+        signal.signal(signal.SIGUSR1, _out_of_time)
     from ..conf.entry import lazily, run_command
 
     try:
@@ -34,6 +36,15 @@ def run_as_rank(module: str) -> None:
             sys.stdout.flush()
         print(failure.code, file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def _out_of_time(_number: int, _frame: object) -> None:
+    """Training handles this signal itself. To be requeued before that would only end in the same way."""
+    print(
+        "error: Slurm's time limit came before the first step. Raise --time, or run `shardline prepare`.",
+        file=sys.stderr,
+    )
+    os._exit(1)
 
 
 def discard_output() -> None:
@@ -57,7 +68,7 @@ def catching_stop_signals(then: Callable[[int], None] = lambda _: None) -> Itera
         yield arrived
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if handler is _out_of_time else handler)
 
 
 def exit_code(signal_number: int) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..conf.schema import Config
 from ..model.errors import UserError
+from ..parallel.stages import describe
 from . import folder, hardware
 from .data.dataset import Data
 from .job import Job
@@ -61,7 +62,7 @@ def _summary(job: Job, world: World, data: Data) -> str:
         [
             f"Training {config.model.parameter_count:,} parameters on {hardware.describe(world.device, layout.ranks)}, "
             f"in {config.train.precision}{', compiled' if config.train.compile else ''}",
-            f"  layout  {layout.describe(config.model, config.data.seq_len)}",
+            f"  layout  {describe(job.work, layout)}",
             *(f"  data    {label}: {counts}" for label, _, counts in data.describe()),
             f"  length  {job.steps:,} steps of {config.train.batch_size} x {config.data.seq_len} make "
             f"{job.rows / len(data.training):.3g} epochs",

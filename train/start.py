@@ -46,7 +46,7 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
         require_same_run(own, job.config, data.fingerprints)
     weights = own.weights() if own else origin.checked_weights(team) if origin else None
     team.from_leader(lambda: _clear_up(run_dir, damaged))
-    context = max(config.data.seq_len, context_of(config, origin) if origin else 0)
+    context = max(config.data.seq_len, config.data.source_len or 0, context_of(config, origin) if origin else 0)
     unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
     run_id, description = own.identity if own else uuid.uuid4().hex, _about_start(job, own, origin and origin.label)
     return job, data, Start(run_id, progress, weights, context, description, unrecorded)
@@ -58,7 +58,7 @@ def job_with_data(config: Config, origin: Origin | None, world: World, progress:
     layout = world.layout(config)
     if config.train.compile and world.device.type == "cpu":
         team.each(check_cpu_compiler)
-    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer_for(config, origin)))
+    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer_for(config, origin), config.model))
     require_same_contents(team, data.contents)
     tokens, epoch = data.tokenizer.size, len(data.training)
     return team.from_leader(lambda: make_job(config, layout, world.hardware, tokens, epoch, progress)), data

@@ -33,7 +33,7 @@ class Trainer:
         self.job, self.data, self.report, self.progress = job, data, report, start.progress
         self.team, self.unrecorded = world.team, start.unrecorded
         config = self.config = job.config
-        self.sample = Continuation(data.tokenizer, config.generate, start.context) if config.eval.sample else None
+        self.sample = Continuation(data.tokenizer, config, start.context) if config.eval.sample else None
         mesh = self.mesh = Mesh(job.layout, world.device, world.timeout)
         self.engine = Engine.of(job, mesh, start.tensors)
         if start.tensors and start.progress.step:
@@ -90,14 +90,14 @@ class Trainer:
         return [max(signals, default=0), minutes is not None and time.monotonic() - self.last_save >= 60 * minutes]
 
     def _advance(self, totals: Totals, lr: float, seconds: float, waited: float) -> Metrics:
-        before, seq_len, batch_size = self.progress, self.config.data.seq_len, self.config.train.batch_size
+        before, work, batch_size = self.progress, self.job.work, self.config.train.batch_size
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + totals.finite,
             rows=min(before.rows + batch_size, self.job.rows),
             tokens=before.tokens + totals.targets,
         )
-        tokens_per_s = batch_size * seq_len / seconds
+        tokens_per_s = batch_size * work.row_tokens / seconds
         return Metrics(
             step=self.progress.step,
             loss=totals.loss,
@@ -105,7 +105,7 @@ class Trainer:
             lr=lr,
             tokens=self.progress.tokens,
             tokens_per_s=tokens_per_s,
-            mfu=tokens_per_s * self.config.model.flops_per_token(seq_len) / self.peak_flops,
+            mfu=tokens_per_s * work.flops_per_token / self.peak_flops,
             peak_memory_bytes=max(totals.memory_by_stage),
             stage_memory_bytes=totals.memory_by_stage,
             data_seconds=waited,

@@ -19,7 +19,8 @@ ALONE = Layout(recompute="full")
 def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     """The job on its layout, the same on one process, and in words what was changed."""
     config = job.config
-    layout = replace(job.layout, micro_batch_size=min(job.layout.micro_batch_size, MOST_ROWS))
+    size = min(job.layout.micro_batch_size, MOST_ROWS)
+    layout = replace(job.layout, micro_batch_size=size, force_fsdp=job.work.uses_fsdp(job.layout))
     passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
     rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
 
@@ -38,8 +39,8 @@ def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     optim = replace(config.optim, lr=min(config.optim.lr or 0, HIGHEST_RATE))
     changes = [f"{rows} rows a step, at a constant learning rate of {optim.lr:g}"]
     changes += ["dropout is off, since its masks depend on the layout"] * bool(spec.dropout)
-    if spec.layers < config.model.layers:
-        changes.append(f"only {spec.layers} of the {config.model.layers} blocks, so that one device holds the model")
+    if spec.blocks < config.model.blocks:
+        changes.append(f"only {spec.blocks} of the {config.model.blocks} blocks, so that one device holds the model")
     small = replace(config, model=replace(spec, dropout=0.0), train=train, optim=optim)
     spread = replace(job, config=small, layout=layout, steps=steps, rows=steps * rows)
     return spread, replace(spread, config=replace(small, train=replace(train, compile=False)), layout=ALONE), changes
@@ -47,7 +48,9 @@ def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
 
 def _ever_shallower(spec: ModelSpec, layout: Layout) -> Iterator[tuple[ModelSpec, Layout]]:
     split = list(layout.split)
-    for layers in range(spec.layers, max(sum(map(bool, split)) or layout.stages - 1, 1) - 1, -1):
-        yield replace(spec, layers=layers), replace(layout, split=tuple(split))
+    fewest = max(sum(map(bool, split)) or layout.stages - 1, 1 + bool(spec.encoder_layers))
+    for blocks in range(spec.blocks, fewest - 1, -1):
+        encoder = min(spec.encoder_layers, max(blocks // 2, blocks - spec.layers))
+        yield replace(spec, layers=blocks - encoder, encoder_layers=encoder), replace(layout, split=tuple(split))
         if split:
             split[split.index(max(split))] -= 1

@@ -16,6 +16,7 @@ from ..model.errors import UserError
 from ..model.parameters import logical_parameters, place
 from ..parallel.mesh import Mesh
 from ..parallel.model import ParallelModel
+from ..parallel.stages import describe
 from .data.dataset import Data
 from .data.loader import Loader, Microbatches
 from .engine import Engine, Totals
@@ -54,8 +55,10 @@ def run(given: Config) -> None:
         job, data = job_with_data(config, origin, world, Progress())
         spread, alone, changes = team.from_leader(lambda: trial_jobs(job, world.hardware))
         weights = origin.checked_weights(team) if origin else None
+        if spread.config.model.encoder_layers < config.model.encoder_layers:
+            weights = None  # the blocks have other numbers now
         if team.rank == 0:
-            layout = spread.layout.describe(spread.config.model, config.data.seq_len)
+            layout = describe(spread.work, spread.layout)
             print(f"Comparing {layout}", f"with one process, over {config.verify.steps} steps in fp32.", sep="\n")
             print(*(f"  {change}" for change in changes), sep="\n", flush=True)
 

@@ -1,5 +1,5 @@
 # This machine. What is 0 or missing here is measured.
-name: local
+measure: true
 matmul_efficiency: 0
 attention_efficiency: 0
 latency: 0

@@ -12,12 +12,18 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
+    "t5": "T5ForConditionalGeneration",
+    "bert": "BertForMaskedLM",
 }
+WITH_MORE = {"bert": [["BertForPreTraining"]]}  # whose other tensors are not needed
 # What a family is, and has no setting for.
 TRAITS: dict[str, dict[str, Any]] = {
     "qwen2": {"qkv_bias": True},
     "qwen3": {"qk_norm": True},
-    "gpt2": {"norm": "layer", "positions": "learned", "activation": "gelu", "bias": True},
+    "gpt2": {"norm": "layer", "positions": "learned", "bias": True},
+    "t5": {"positions": "relative", "scale_attention": False},
+    "bert": {"causal": False, "norm": "layer", "post_norm": True, "positions": "learned", "bias": True}
+    | {"embedding_norm": True, "head_transform": True},
 }
 # Our names and theirs.
 SHARED_KEYS = {"vocab_size": "vocab_size", "tie_embeddings": "tie_word_embeddings", "init_std": "initializer_range"}
@@ -39,6 +45,31 @@ GPT2_KEYS = SHARED_KEYS | {
     "max_positions": "n_positions",
     "norm_eps": "layer_norm_epsilon",
 }
+T5_KEYS = {
+    "vocab_size": "vocab_size",
+    "dim": "d_model",
+    "layers": "num_decoder_layers",
+    "encoder_layers": "num_layers",
+    "heads": "num_heads",
+    "head_dim": "d_kv",
+    "ffn_dim": "d_ff",
+    "max_positions": "n_positions",
+    "norm_eps": "layer_norm_epsilon",
+    "relative_buckets": "relative_attention_num_buckets",
+    "relative_distance": "relative_attention_max_distance",
+    "decoder_start": "decoder_start_token_id",
+}
+BERT_KEYS = {ours: theirs for ours, theirs in LLAMA_KEYS.items() if ours not in ("kv_heads", "head_dim")}
+BERT_KEYS |= {"norm_eps": "layer_norm_eps", "token_types": "type_vocab_size"}
+KEYS = {"gpt2": GPT2_KEYS, "t5": T5_KEYS, "bert": BERT_KEYS}  # the others have Llama's
+# The setting that names the activation, and our name for each of its values.
+LLAMA_ACTIVATIONS = "hidden_act", {"silu": "swiglu", "swish": "swiglu"}
+TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu")
+ACTIVATIONS = {
+    "gpt2": ("activation_function", TANH_GELUS),
+    "t5": ("feed_forward_proj", {"relu": "relu", "gated-gelu": "geglu", "gated-silu": "swiglu"}),
+    "bert": ("hidden_act", {"gelu": "exact_gelu", "relu": "relu"} | TANH_GELUS),
+}
 ROPE_KEYS = {
     "linear": {"factor": "factor"},
     "llama3": {name: name for name in ("factor", "low_freq_factor", "high_freq_factor")}
@@ -48,8 +79,8 @@ ROPE_KEYS = {
 IMPLEMENTED: dict[str, list[Any]] = {
     "quantization_config": [None],
     "auto_map": [None],
-    "hidden_act": ["silu", "swish"],
-    "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+    "position_embedding_type": ["absolute"],
+    "is_decoder": [False],
     "rope_type": ["default", *ROPE_KEYS],
     "rope_interleaved": [False],
     "partial_rotary_factor": [None, 1],
@@ -67,7 +98,11 @@ def spec_from(written: dict[str, Any]) -> ModelSpec:
 
     _require("model_type", written.get("model_type"), list(ARCHITECTURES))
     family = written["model_type"]
-    _require("architectures", written.get("architectures") or None, [[ARCHITECTURES[family]], None])
+    _require(
+        "architectures",
+        written.get("architectures") or None,
+        [[ARCHITECTURES[family]], None, *WITH_MORE.get(family, ())],
+    )
     _require_implemented(written | (written.get("rope_scaling") or {}) | (written.get("rope_parameters") or {}))
     try:
         # transformers fills in each family's defaults, and reads the RoPE settings in both its spellings.
@@ -76,10 +111,21 @@ def spec_from(written: dict[str, Any]) -> ModelSpec:
         raise UserError(f"transformers does not accept its config: {' '.join(str(error).split())}") from error
     _require_implemented(config | config.get("rope_parameters", {}))
 
-    keys = GPT2_KEYS if family == "gpt2" else LLAMA_KEYS
+    keys, (key, activations) = KEYS.get(family, LLAMA_KEYS), ACTIVATIONS.get(family, LLAMA_ACTIVATIONS)
+    _require(key, config[key], list(activations))
     found = {ours: config[theirs] for ours, theirs in keys.items() if config.get(theirs) is not None}
-    rest = {"ffn_dim": 4 * found["dim"]} if family == "gpt2" else _attention_of(family, config)
-    return ModelSpec(family=family, **TRAITS.get(family, {}) | rest | found)
+    found["activation"] = activations[config[key]]
+    return ModelSpec(family=family, **TRAITS.get(family, {}) | _particulars(family, config, written) | found)
+
+
+def _particulars(family: str, config: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    if family == "gpt2":
+        return {"ffn_dim": 4 * config["n_embd"]}
+    if family == "t5":
+        # T5 scales the head if it is tied. transformers 5 saves every T5 as tied, and tells by a key of its own.
+        tied = written.get("scale_decoder_outputs", written.get("tie_word_embeddings", True))
+        return {"tie_embeddings": tied, "scale_head": tied, "max_positions": 512, "decoder_start": 0}
+    return {} if family == "bert" else _attention_of(family, config)
 
 
 def _attention_of(family: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -132,15 +178,23 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _config_as(family: str, spec: ModelSpec) -> dict[str, Any]:
-    keys = GPT2_KEYS if family == "gpt2" else LLAMA_KEYS
-    config = {"model_type": family, "architectures": [ARCHITECTURES[family]]}
-    config |= {theirs: getattr(spec, ours) for ours, theirs in keys.items()}
+    key, activations = ACTIVATIONS.get(family, LLAMA_ACTIVATIONS)
+    nearest = min(activations, key=lambda theirs: activations[theirs] != spec.activation)
+    config = {"model_type": family, "architectures": [ARCHITECTURES[family]], key: nearest}
+    config |= {theirs: getattr(spec, ours) for ours, theirs in KEYS.get(family, LLAMA_KEYS).items()}
     if family == "gpt2":
-        dropout = {"embd_pdrop": spec.dropout, "resid_pdrop": spec.dropout, "attn_pdrop": 0.0}
-        return config | dropout | {"activation_function": "gelu_new"}
+        return config | {"embd_pdrop": spec.dropout, "resid_pdrop": spec.dropout, "attn_pdrop": 0.0}
+    if family == "t5":
+        return config | {
+            "dropout_rate": spec.dropout,
+            "tie_word_embeddings": spec.tie_embeddings,
+            "is_encoder_decoder": True,
+        }
+    if family == "bert":
+        return config | {"hidden_dropout_prob": spec.dropout, "attention_probs_dropout_prob": 0.0}
 
     # RoPE as transformers 4 spells it. Version 5 reads that too, and 4 would ignore 5's spelling.
-    config |= {"hidden_act": "silu", "rope_theta": spec.rope_theta, "rope_scaling": None}
+    config |= {"rope_theta": spec.rope_theta, "rope_scaling": None}
     if scaling := spec.rope_scaling:
         values = {theirs: getattr(scaling, ours) for ours, theirs in ROPE_KEYS[scaling.kind].items()}
         config["rope_scaling"] = {"rope_type": scaling.kind, **values}
@@ -154,6 +208,7 @@ def _config_as(family: str, spec: ModelSpec) -> dict[str, Any]:
 def _computation(spec: ModelSpec) -> dict[str, Any]:
     """The settings that the logits depend on."""
     spec = replace(spec, pretrained=None, family=None, dropout=0.0, qkv_bias=spec.qkv_bias and not spec.bias)
+    spec = replace(spec, label_smoothing=0.0, init_std=ModelSpec.init_std)
     if spec.positions != "rope":
         spec = replace(spec, rope_theta=ModelSpec.rope_theta, rope_scaling=None)
     elif spec.rope_scaling and spec.rope_scaling.kind == "linear":

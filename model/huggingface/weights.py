@@ -11,7 +11,6 @@ from ..parameters import Piece, logical_parameters
 from ..spec import ModelSpec
 from ..stored import Part, StoredTensors
 
-HEAD = "lm_head.weight"
 # For each word of our names, theirs.
 LLAMA_WORDS = {
     "embedding": "model.embed_tokens",
@@ -38,7 +37,43 @@ GPT2_WORDS = {
     "norm": "transformer.ln_f",
     "head": "lm_head",
 }
-BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # older files store these constants
+BERT_WORDS = {
+    "embedding": "bert.embeddings.word_embeddings",
+    "positions": "bert.embeddings.position_embeddings",
+    "token_types": "bert.embeddings.token_type_embeddings",
+    "embedding_norm": "bert.embeddings.LayerNorm",
+    "blocks": "bert.encoder.layer",
+    **{"q": "self.query", "k": "self.key", "v": "self.value", "out": "output.dense"},
+    "attention_norm": "attention.output.LayerNorm",
+    **{"ffn": "", "up": "intermediate.dense", "down": "output.dense"},
+    "ffn_norm": "output.LayerNorm",
+    "transform": "cls.predictions.transform",
+    "norm": "LayerNorm",
+}
+BERT_HEAD = {"head.weight": "cls.predictions.decoder.weight", "head.bias": "cls.predictions.bias"}
+T5_WORDS = {
+    "embedding": "shared",
+    "relative": "decoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+    "encoder_relative": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+    "attention_norm": "layer.0.layer_norm",
+    "attention": "layer.0.SelfAttention",
+    "cross_norm": "layer.1.layer_norm",
+    "cross": "layer.1.EncDecAttention",
+    **{"out": "o", "gate": "wi_0", "down": "wo"},
+    "encoder_norm": "encoder.final_layer_norm",
+    "norm": "decoder.final_layer_norm",
+    "head": "lm_head",
+}
+# Other names under which files may hold a tensor, or a copy of it.
+COPIES = {
+    "shared.weight": ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"],
+    "cls.predictions.bias": ["cls.predictions.decoder.bias"],
+}
+# Constants that older files store, a table that T5 never reads, and BERT's layers for whole sentences.
+UNUSED = re.compile(
+    r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq|position_ids)$"
+    r"|EncDecAttention\.relative_attention_bias|^bert\.pooler\.|^cls\.seq_relationship\."
+)
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -62,10 +97,23 @@ class TheirTensor:
 def their_tensors(spec: ModelSpec) -> dict[str, TheirTensor]:
     gpt2, tensors = spec.family == "gpt2", {}
     for piece in logical_parameters(spec):
-        key = ".".join((GPT2_WORDS if gpt2 else LLAMA_WORDS).get(word, word) for word in piece.name.split("."))
+        key = _their_name(spec, piece.name)
         tensor = tensors.setdefault(key, TheirTensor(gpt2 and piece.name.startswith("blocks") and len(piece.shape) > 1))
         tensor.pieces.append(replace(piece, row=tensor.rows))
     return tensors
+
+
+def _their_name(spec: ModelSpec, name: str) -> str:
+    family, words = spec.family or "", name.split(".")
+    theirs = {"gpt2": GPT2_WORDS, "bert": BERT_WORDS, "t5": T5_WORDS}.get(family, LLAMA_WORDS)
+    if family == "bert" and name in BERT_HEAD:
+        return BERT_HEAD[name]
+    if family == "t5" and words[0] == "blocks":
+        number = int(words[1]) - spec.encoder_layers
+        stack, words[1], ffn = ("encoder", words[1], "layer.1") if number < 0 else ("decoder", str(number), "layer.2")
+        theirs = theirs | {"blocks": f"{stack}.block", "ffn": f"{ffn}.DenseReluDense", "ffn_norm": f"{ffn}.layer_norm"}
+        theirs["up"] = "wi_1" if "gate" in spec.up_widths else "wi"
+    return ".".join(filter(None, (theirs.get(word, word) for word in words)))
 
 
 def index_files(files: list[Path], spec: ModelSpec) -> StoredTensors:
@@ -73,9 +121,10 @@ def index_files(files: list[Path], spec: ModelSpec) -> StoredTensors:
     found, parts = _headers(files), {}
     for key, tensor in their_tensors(spec).items():
         spellings = [key, key.removeprefix("transformer.").removeprefix("model.")]  # as a bare base model saves them
+        spellings += [key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"), *COPIES.get(key, ())]
         if spec.tie_embeddings and tensor.pieces[0].name == "embedding.weight":
-            spellings.append(HEAD)
-        copies = [(name, *found.pop(name)) for name in spellings if name in found]
+            spellings.append(_their_name(spec, "head.weight"))
+        copies = [(name, *found.pop(name)) for name in dict.fromkeys(spellings) if name in found]
         if not copies:
             raise UserError(f"its files have no tensor {key}.")
         for _, _, shape, dtype in copies:
@@ -85,9 +134,11 @@ def index_files(files: list[Path], spec: ModelSpec) -> StoredTensors:
             first, *others = (Part(piece, file, name, tensor.transposed) for name, file, *_ in copies)
             sample = (slice(0, 1024), *(slice(0, length) for length in piece.shape[1:]))
             if any(not first.read(sample).equal(other.read(sample)) for other in others):
-                raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from {key}. Set it to false.")
+                raise UserError(
+                    f"{copies[-1][0]} differs from {key}. If that is the head, set tie_word_embeddings to false."
+                )
             parts[piece.name] = [first]
-    if unknown := [key for key in found if not BUFFERS.search(key)]:
+    if unknown := [key for key in found if not UNUSED.search(key)]:
         raise UserError(f"its files hold tensors that its config does not describe: {listing(map(repr, unknown[:5]))}.")
     return StoredTensors(parts)
 

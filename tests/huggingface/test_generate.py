@@ -130,7 +130,7 @@ def test_training_logs_the_sample_that_generate_prints_and_trains_the_same(works
 def test_text_streams_in_whole_characters_up_to_its_end(monkeypatch, overrides, written, expected):
     config = compose(*overrides)
     monkeypatch.setattr(continuation, "generate", lambda *_: (token for token in written))
-    stream = continuation.Continuation(make_tokenizer(config.data), config.generate, context=99).stream(None)
+    stream = continuation.Continuation(make_tokenizer(config.data), config, context=99).stream(None)
     assert list(filter(None, stream)) == expected
 
 
@@ -138,7 +138,7 @@ def test_text_streams_in_whole_characters_up_to_its_end(monkeypatch, overrides, 
 def test_with_byte_tokens_and_marked_spaces_too(workspace, monkeypatch, prompt, reply):
     sentencepiece().save_pretrained("pieces")
     config = compose("data.tokenizer=pieces", f"generate.prompt={prompt}")
-    writer = continuation.Continuation(tokenizer := make_tokenizer(config.data), config.generate, context=99)
+    writer = continuation.Continuation(tokenizer := make_tokenizer(config.data), config, context=99)
     written = tokenizer.encode([prompt + reply])[0][len(tokenizer.encode([prompt])[0]) :].tolist()
     monkeypatch.setattr(continuation, "generate", lambda *_: (token for token in written))
     assert "".join(writer.stream(None)) == reply
@@ -146,7 +146,7 @@ def test_with_byte_tokens_and_marked_spaces_too(workspace, monkeypatch, prompt, 
 
 def test_a_turn_ends_at_the_templates_token_too(saved_model):
     config = compose(f"data.tokenizer={saved_model('llama2')}")
-    assert continuation.Continuation(make_tokenizer(config.data), config.generate, context=99).ends == [0, 2]
+    assert continuation.Continuation(make_tokenizer(config.data), config, context=99).ends == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from shardline.parallel.collectives import all_gather
 from shardline.parallel.layout import Layout
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.parallelize import parallelize
+from shardline.parallel.workload import Workload
 from shardline.train import rank
 from shardline.train.checkpoint.store import open_checkpoint
 from shardline.train.pretrained import Pretrained
@@ -32,9 +33,7 @@ FINE_TUNE = ["data.path=text.txt", "data.seq_len=32", "train.batch_size=2", "tra
 def sharded_logits(device, folder, tokens):
     """And the number of values that this rank read for them."""
     origin, layout, read, found = Pretrained(folder), Layout(tp=2, pp=2, micro_batch_size=len(tokens)), [], []
-    model = parallelize(
-        origin.spec, layout, Mesh(layout, device), seq_len=tokens.shape[1], precision="fp32", compile=False
-    )
+    model = parallelize(Workload(origin.spec, tokens.shape[1], 1, "fp32", compile=False), layout, Mesh(layout, device))
     weights = origin.weights()
     with pytest.MonkeyPatch.context() as patch:
         unpatched = Part.read

@@ -47,7 +47,7 @@ from ..commands import SMALL, TORCHRUN, in_process, python_module, shardline, tr
         ("train.stpes=3", r"no setting train\.stpes\. Did you mean train\.steps\?"),
         ("+train.stpes=3", r"no setting train\.stpes\. Did you mean train\.steps\?"),
         ("steps=3", r"no setting steps\."),
-        ("model=llama9", r"Choose from: gpt2, llama2_13b"),
+        ("model=llama9", r"Choose from: bert_base, gpt2, llama2_13b"),
         ("train.steps=many", r"train\.steps: .*'many'.*whole number"),
         ("train.steps=0", r"train\.steps=0 is out of range"),
         ("optim.lr=nan", r"optim\.lr=nan is out of range"),

@@ -14,6 +14,7 @@ from shardline.model.errors import UserError
 from shardline.model.spec import divisors
 from shardline.parallel.layout import RECOMPUTE_MODES, Layout
 from shardline.parallel.memory import USABLE_MEMORY
+from shardline.parallel.stages import describe
 from shardline.parallel.validity import check_layout
 from shardline.train.planning import planner_for
 
@@ -63,9 +64,7 @@ def test_the_trainer_takes_each_layout_as_it_is_planned(capsys):
         assert all(
             getattr(job.layout, key) == each[key] for key in ("tp", "pp", "cp", "dp", "zero", "micro_batch_size")
         )
-        assert (
-            f"split={each['split']}".replace(" ", "") in job.layout.describe(job.config.model, 4096) or each["pp"] == 1
-        )
+        assert f"split={each['split']}".replace(" ", "") in describe(job.work, job.layout) or each["pp"] == 1
         assert each["memory_bytes"] == pytest.approx(sum(each["memory"].values()), abs=4)
         assert each["memory_bytes"] <= USABLE_MEMORY * 85e9 and each["tp"] <= 8
         assert each["tokens_per_s"] == pytest.approx(1024 * 4096 / sum(each["step_seconds"].values()))
@@ -115,6 +114,9 @@ def test_when_nothing_fits_the_smallest_cluster_is_named(capsys):
     [
         ("parallel.tp=3 cluster.gpus=8", r"cannot be arranged with parallel\.tp=3"),
         ("parallel.tp=16 cluster.gpus=64", r"would reach across machines"),
+        ("cluster.gpus=1001", r"nearest smaller cluster that has one is cluster\.gpus=992\."),
+        ("parallel.split=[40,39]", r"share out the model's 80 blocks\. [^.]*\.\n$"),
+        ("parallel.engine=deepspeed", r"cannot run Muon"),
         ("cluster.gpu.memory=1e8", r"Nor does one fit on a cluster of any size"),
     ],
 )
@@ -127,6 +129,8 @@ def test_it_says_why_there_is_no_layout(capsys, overrides, message):
     [
         ("cluster.gpu=b200", "Choose from: a100, h100, h200, local"),
         ("cluster.gpu=a100 train.precision=fp8", r"needs cluster\.gpu\.fp8_flops, which A100 lacks"),
+        ("cluster.gpu=h100 cluster.gpu.memory=80", "is in bytes"),
+        ("parallel.engine=deepspeed parallel.offload=true", "does not model"),
         ("cluster.gpu=h100 cluster.gpus=0", "out of range"),
         ("cluster.gpu=h100 model=gpt2 data.seq_len=4096", r"model\.max_positions=1024"),
     ],
@@ -139,6 +143,27 @@ def test_mistakes(overrides, message):
 def test_what_is_stated_stays(capsys):
     layouts = report(capsys, *LARGE, "cluster.gpus=128", "parallel.pp=1", "parallel.recompute=full")["layouts"]
     assert {(each["pp"], each["recompute"]) for each in layouts} == {(1, "full")} and len(layouts) > 3
+
+
+def test_hybrid_stays_hybrid(capsys):
+    settings = "model=llama3_8b", "cluster.gpu=h100", "cluster.gpus=64", "data.seq_len=8192", "train.batch_size=512"
+    top = report(capsys, *settings, "parallel.hybrid=true", "parallel.tp=1", "parallel.pp=1", "parallel.cp=1")[
+        "layouts"
+    ][0]
+    assert top["zero_ranks"] == 8 and "parallel.hybrid=true" in top["overrides"]
+
+
+def test_one_large_pass_may_fit_where_two_small_ones_do_not(capsys):
+    settings = "model=llama2_13b", "cluster.gpu=h100", "data.seq_len=2048", "train.batch_size=16", "parallel.dp=8"
+    assert [each["micro_batch_size"] for each in report(capsys, *settings, "parallel.zero=1")["layouts"]] == [2]
+
+
+def test_a_slow_first_stage_still_waits_for_the_others():
+    planner = planner_of(
+        "model=llama2_7b", "model.vocab_size=64", "cluster.gpu=h100", "optim=adamw", "data.seq_len=4096"
+    )
+    time = planner.predict(Layout(pp=4, split=(20, 4, 4, 4), schedule="gpipe", micro_batch_size=8)).time
+    assert time.bubble / time.compute == pytest.approx(12 / 40, rel=0.1)
 
 
 def test_users_add_their_own_hardware(workspace, capsys):

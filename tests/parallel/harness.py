@@ -14,11 +14,12 @@ from shardline.parallel.collectives import all_gather
 from shardline.parallel.layout import Layout
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.parallelize import parallelize
+from shardline.parallel.workload import Workload
 from shardline.train.data.loader import Microbatches
 from shardline.train.engine import Engine, evaluate
 from shardline.train.optim.muon import orthogonalise
 
-from ..samples import ROWS, SEED, SEQ_LEN, batch_of, disturb_vectors, plain_model
+from ..samples import ROWS, SEED, SEQ_LEN, SOURCE_LEN, batch_for, disturb_vectors, plain_model
 
 STEPS, LR = 20, 3e-3
 
@@ -63,8 +64,9 @@ def assemble(placed):
 
 
 def build_engine(device, case):
-    mesh = Mesh(case.layout, device)
-    model = parallelize(case.spec, case.layout, mesh, seq_len=SEQ_LEN, precision=case.precision, compile=case.compile)
+    mesh, source_len = Mesh(case.layout, device), SOURCE_LEN * bool(case.spec.encoder_layers)
+    work = Workload(case.spec, SEQ_LEN, ROWS, case.precision, compile=case.compile, source_len=source_len)
+    model = parallelize(work, case.layout, mesh)
     initialise(model.weights(), case.spec, SEED)
     disturb_vectors(model.weights())
     return Engine(model, OptimConfig(name=case.optimizer))
@@ -81,7 +83,7 @@ def own_rows(engine, case):
 
 
 def microbatches(engine, case, step):
-    batches = [batch_of(step, rows, case.documents) for rows in own_rows(engine, case)]
+    batches = [batch_for(case.spec, step, rows, case.documents) for rows in own_rows(engine, case)]
     return Microbatches.of(batches, engine.model.mesh.device)
 
 
@@ -132,11 +134,11 @@ def train_plain(case):
     momenta = {name: torch.zeros_like(parameters[name]) for name in by_muon}
 
     def mean_loss(step):
-        batch = batch_of(step, documents=documents)
+        batch = batch_for(case.spec, step, documents=documents)
         return model(batch) / (batch.targets != NO_TARGET).sum()
 
     record = Record(initial=snapshot(placed_weights(model)))
-    record.logits = model.logits(batch_of(0, documents=documents)).flatten(0, 1).detach().numpy()
+    record.logits = model.logits(batch_for(case.spec, 0, documents=documents)).flatten(0, 1).detach().numpy()
     for step in range(STEPS):
         model.zero_grad()
         loss = mean_loss(step)
@@ -154,6 +156,8 @@ def train_plain(case):
             for piece, matrix in place(pieces[name], weight):
                 matrix -= LR * 0.2 * max(piece.shape) ** 0.5 * orthogonalise(piece.in_stored(ahead)[None])[0]
         if step == STEPS // 2:
+            model.eval()
             record.val_loss = mean_loss(STEPS).item()
+            model.train()
     record.final = snapshot(placed_weights(model))
     return record

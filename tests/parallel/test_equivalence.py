@@ -7,7 +7,7 @@ import pytest
 
 from shardline.parallel.layout import Layout
 
-from ..samples import GPT2, LLAMA, TIED, relative_error
+from ..samples import BERT, GPT2, LLAMA, ORIGINAL, SPEECH, T5, TIED, relative_error
 from .harness import Case, assemble, train_plain, train_sharded
 
 
@@ -77,6 +77,21 @@ CASES = {
     "deepspeed-one": Case(GPT2, layout(engine="deepspeed", micro_batch_size=8)),
     "deepspeed-uneven-heads": Case(NINE_HEADS, layout(tp=2, dp=2, zero=2, engine="deepspeed")),
     "compiled-deepspeed-zero3-tp2": Case(GPT2, layout(tp=2, dp=2, zero=3, engine="deepspeed"), compile=True),
+    **{
+        f"{family}-{grid}": Case(spec, GRIDS[grid])
+        for family, spec in {"original": ORIGINAL, "t5": T5, "bert": BERT}.items()
+        for grid in ("tp2", "pp2", "dp2", "tp2-pp2")
+    },
+    "speech-tp2-dp2": Case(SPEECH, layout(tp=2, dp=2, zero=3, recompute="selective"), optimizer="muon"),
+    "t5-pp4-dp2": Case(T5, layout(pp=4, dp=2, zero=2, micro_batch_size=1)),
+    "t5-shared-units-zero3": Case(T5, layout(dp=2, zero=3, unit_entries=10**6, recompute="full")),
+    "t5-zero-bubble": Case(T5, layout(pp=2, dp=2, zero=3, schedule="zero_bubble", split=(0, 1, 2, 1))),
+    "bert-zero-bubble": Case(BERT, layout(pp=2, dp=2, zero=2, schedule="zero_bubble"), documents=False),
+    "t5-deepspeed-zero3": Case(T5, layout(dp=2, zero=3, engine="deepspeed")),
+    "bert-deepspeed-zero3": Case(BERT, layout(dp=2, zero=3, engine="deepspeed")),
+    "compiled-t5-tp2": Case(T5, GRIDS["tp2"], compile=True),
+    "compiled-original-zero-bubble": Case(ORIGINAL, layout(pp=2, schedule="zero_bubble"), compile=True),
+    "compiled-bert": Case(BERT, layout(), compile=True),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
@@ -163,6 +178,9 @@ BF16_CASES = {
         for zero in (1, 2, 3)
         for offload in (False, True)
     },
+    "t5-pp2": Case(T5, layout(pp=2), precision="bf16"),
+    "speech": Case(replace(SPEECH, activation="gelu"), layout(), precision="bf16"),  # ReLU's gradient jumps
+    "bert": Case(BERT, layout(), precision="bf16"),
     "zero-bubble-cp2": Case(TIED, layout(pp=2, cp=2, zero=2, schedule="zero_bubble"), precision="bf16"),
     "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),

@@ -7,7 +7,9 @@ import torch
 from shardline.model.parameters import flat_boxes, map_parameters, place
 from shardline.model.spec import ModelSpec
 from shardline.model.transformer import Transformer
-from shardline.parallel.layout import Layout, context_heads, split_heads, split_layers
+from shardline.parallel.layout import Layout, context_heads, split_heads
+from shardline.parallel.stages import split_layers
+from shardline.parallel.workload import Workload
 
 from ..samples import GPT2, LLAMA, TIED
 from .harness import Case, build_engine, microbatches
@@ -19,13 +21,14 @@ ATTENTION_BACKWARD = "shardline::cpu_attention_backward"
 def test_no_split_has_a_cheaper_costliest_stage(seed):
     rng = random.Random(seed)
     spec = ModelSpec(layers=rng.randint(1, 12), vocab_size=rng.choice([100, 2000, 9000, 50_000]))
+    work = Workload(spec, 256, 1)
     stages = rng.randint(1, min(spec.layers + 1, 5))
 
     def costliest(counts):
-        costs = [count * spec.block_flops(256) for count in counts]
-        return max([*costs[:-1], costs[-1] + spec.head_flops])
+        costs = [count * work.block_flops(work.stacks[0]) for count in counts]
+        return max([*costs[:-1], costs[-1] + work.head_flops])
 
-    split = split_layers(spec, 256, Layout(pp=stages))
+    split = split_layers(work, Layout(pp=stages))
     assert [layer for layers in split for layer in layers] == list(range(spec.layers))
     assert all(split[:-1])
     cuts = combinations_with_replacement(range(spec.layers + 1), stages - 1)
@@ -35,7 +38,7 @@ def test_no_split_has_a_cheaper_costliest_stage(seed):
 
 def test_a_rank_with_several_stages_is_spared_what_its_head_costs():
     spec = ModelSpec(dim=512, layers=12, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=49152)  # as costly as 8 blocks
-    assert list(map(len, split_layers(spec, 512, Layout(pp=2, schedule="interleaved")))) == [5, 2, 5, 0]
+    assert list(map(len, split_layers(Workload(spec, 512, 1), Layout(pp=2, schedule="interleaved")))) == [5, 2, 5, 0]
 
 
 @pytest.mark.parametrize("kv_heads, group, cp", list(product(range(1, 5), range(1, 7), range(1, 7))))

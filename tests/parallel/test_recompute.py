@@ -11,7 +11,7 @@ def memory_held_for_backward(device, recompute):
     case = Case(ModelSpec(layers=2, vocab_size=257), Layout(micro_batch_size=8, recompute=recompute))
     engine = build_engine(device, case)
     with MemTracker() as tracker:
-        features = engine.model.pipeline.stages[0].features(microbatches(engine, case, 0).batches[0])
+        features = engine.model.pipeline.stages[0].features(microbatches(engine, case, 0).batches[0])[0]
         held = tracker.get_tracker_snapshot()[torch.device("cpu")]["Total"]
     del features
     return held

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from shardline.model.errors import UserError
+from shardline.train.deepspeed_config import SIZES
 
 from ..commands import column, train_here, train_on
+from ..launch.test_verify import verify_here
 from .test_job import H100, job_for
 
 ENGINE = "parallel.engine=deepspeed", "optim=adamw", "parallel.deepspeed_config=ds_config.json"
@@ -81,6 +83,26 @@ def test_the_file_fills_in_the_layout_and_tunes_the_engine(workspace):
     assert "zero_optimization.stage3_prefetch_bucket_size" not in job.tuning
 
 
+def test_the_number_of_passes_gives_the_micro_batch(workspace):
+    assert job_with({"gradient_accumulation_steps": 4, "train_batch_size": 16}).layout.micro_batch_size == 2
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("on", [False, True])
+def test_no_key_that_is_let_through_changes_a_gradient(workspace, ranks, stage, on):
+    switches = (
+        "allgather_partitions",
+        "contiguous_gradients",
+        "overlap_comm",
+        "reduce_scatter",
+        "round_robin_gradients",
+    )
+    zero = dict.fromkeys(switches, on) | {key.partition(".")[2]: 4000 for key in SIZES} | {"stage": stage}
+    Path("ds_config.json").write_text(json.dumps({"zero_optimization": zero}))
+    ranks.close()
+    train_on(ranks, 2, *ENGINE, "train.micro_batch_size=2", "verify.steps=2", command=verify_here)
+
+
 def test_every_conflict_is_named_at_once(workspace):
     content = TYPICAL | {"train_batch_size": 64, "gradient_clipping": 0.5, "fp16": {"enabled": True}, "typo": 1}
     content |= {"optimizer": {"type": "Lion", "params": {"lr": 0.5}}, "gradient_accumulation_steps": 3}
@@ -104,9 +126,10 @@ def test_every_conflict_is_named_at_once(workspace):
         (b" " * 2**21, "over 1,048,576 bytes"),
         ({"zero_optimization": {"stage": 0}}, "no replicated mode"),
         ({"zero_optimization": {"stage": "2"}}, r"stage\": \"2\" conflicts with parallel\.zero=1"),
-        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, r'"nvme" conflicts'),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, r'"nvme" is not supported'),
         ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, r"offload_param.device.* is not supported"),
-        ({"zero_optimization": {"reduce_bucket_size": "big"}}, "must be a number"),
+        ({"zero_optimization": {"reduce_bucket_size": "big"}}, "must be a whole number"),
+        ({"zero_optimization": {"overlap_comm": 2}}, "must be true or false"),
         ({"train_micro_batch_size_per_gpu": 3}, r"Choose train\.micro_batch_size from"),
     ],
     ids=lambda value: str(value)[:30],

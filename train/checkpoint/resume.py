@@ -58,7 +58,7 @@ def changed_settings(old: Config, new: Config, prefix: str = "") -> str:
 
 def _model_identity(config: Config) -> dict[str, Any]:
     """What gives weights their meaning."""
-    free = {"model.dropout", "model.init_std", "model.family"}
+    free = {"model.dropout", "model.init_std", "model.family", "model.label_smoothing"}
     if config.model.positions == "rope":
         free.add("model.max_positions")
     return {key: value for key, value in flatten(asdict(config.model), "model.") if key not in free}
@@ -69,6 +69,7 @@ def _run_identity(config: Config) -> dict[str, Any]:
     data = config.data
     return {
         "data.seq_len": data.seq_len,
+        "data.source_len": data.source_len,
         "data.mask_documents": data.mask_documents,
         "holding data out (no data.val_path)": data.val_path is None and data.val_split is None,
         "train.seed": config.train.seed,

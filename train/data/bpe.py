@@ -54,7 +54,7 @@ def _texts(document: Document | None) -> Iterator[str]:
         case LongText():
             yield from document.blocks
         case Pair():
-            yield from (document.prompt, document.response)
+            yield from (text for text in (document.prompt, document.response) if isinstance(text, str))
         case Conversation():
             yield from (message["content"] for message in document.messages)
         case str():

@@ -18,6 +18,13 @@ FORMAT = 1
 SUMMARY = "shardline_corpus.json"
 
 
+class Reader(NamedTuple):
+    """What the tokens depend on of the model."""
+
+    has_encoder: bool = False  # in front of a decoder
+    features: int = 0
+
+
 class Encoded(NamedTuple):
     """A stretch of the stream."""
 
@@ -25,6 +32,7 @@ class Encoded(NamedTuple):
     ends: np.ndarray  # for each document that ends here, the offset after it
     targets: np.ndarray | None  # whether each token is one. None for text, where all are but a document's first
     skipped: int
+    frames: np.ndarray | None = None  # [tokens, features]. A source has a token, 0, for each of its frames
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Summary:
     chat_template: str | None
     format: int = FORMAT
     has_replies: bool = False
+    for_encoder: bool = False  # each prompt is a source, which ends in an EOS and has no chat template
+    features: int = 0
     documents: int = 0
     tokens: int = 0
     targets: int = 0
@@ -52,6 +62,8 @@ class Corpus:
             self.tokens = map_array(folder / "tokens.bin", summary.dtype, summary.tokens)
             self.ends = map_array(folder / "ends.bin", "<i8", summary.documents)
             self.targets = map_array(folder / "targets.bin", "?", summary.tokens) if summary.has_replies else None
+            frames = summary.tokens, summary.features
+            self.frames = map_array(folder / "frames.bin", "<f4", frames) if summary.features else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is damaged ({error}). Delete it, and prepare it again.") from error
 
@@ -66,18 +78,19 @@ def is_prepared(folder: Path) -> bool:
     return (folder / SUMMARY).is_file()
 
 
-def map_array(file: Path, dtype: str, length: int) -> np.ndarray:
+def map_array(file: Path, dtype: str, length: int | tuple[int, int]) -> np.ndarray:
     return np.asarray(np.memmap(file, dtype, "r", shape=length))  # a plain array is quicker to slice
 
 
-def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer) -> None:
+def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer, reader: Reader) -> None:
     summary = Summary("<u2" if tokenizer.size <= 2**16 else "<u4", tokenizer.fingerprint, tokenizer.chat_template)
-    hashes = {name: xxhash.xxh3_64() for name in ("tokens", "ends", "targets")}
+    summary.for_encoder, summary.features = reader
+    hashes = {name: xxhash.xxh3_64() for name in ["tokens", "ends", "targets"] + ["frames"] * bool(reader.features)}
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in hashes}
-        for tokens, ends, targets, skipped in stream:
-            arrays = tokens.astype(summary.dtype), (ends + summary.tokens).astype("<i8"), targets
-            for name, array in zip(hashes, arrays, strict=True):
+        for tokens, ends, targets, skipped, frames in stream:
+            arrays = tokens.astype(summary.dtype), (ends + summary.tokens).astype("<i8"), targets, frames
+            for name, array in zip(hashes, arrays, strict=False):
                 if array is not None:
                     files[name].write(array.data)
                     hashes[name].update(array.data)

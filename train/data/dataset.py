@@ -1,17 +1,20 @@
 """The data of a run: its tokenizer, the rows that it trains on, and those that validate."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from ...conf.schema import AUTO, DataConfig
 from ...model.errors import blaming
+from ...model.spec import ModelSpec
 from .bpe import train_bpe
 from .cache import Cache
 from .corpus import Corpus
 from .locate import training_sources, validation_source
 from .mixture import Mixture
+from .objectives import Rows, objective_of, reader_of
 from .prepare import prepare
-from .rows import ExampleRows, Rows, held_out_from, rows_of
+from .rows import ExampleRows, held_out_from
 from .templates import find_template
 from .tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
@@ -40,9 +43,10 @@ class Data:
         return [(label, parts[0].corpus, _counts(parts)) for label, parts in self.by_source.items()]
 
 
-def make_tokenizer(config: DataConfig, inherited: Tokenizer | None = None) -> Tokenizer:
+def make_tokenizer(config: DataConfig, inherited: Tokenizer | None = None, masking: bool = False) -> Tokenizer:
     """`inherited` is that of the model that the command starts from, if the settings leave it in charge."""
     tokenizer = inherited or _named_tokenizer(config)
+    tokenizer = tokenizer.with_mask() if masking else tokenizer
     tokenizer.parse_special_tokens = config.parse_special_tokens
     if config.chat_template is not None:
         tokenizer.chat_template = find_template(config.chat_template, tokenizer)
@@ -59,33 +63,38 @@ def _named_tokenizer(config: DataConfig) -> Tokenizer:
         return ByteTokenizer() if config.tokenizer == "bytes" else HuggingFaceTokenizer.load(config.tokenizer)
 
 
-def load_data(config: DataConfig, tokenizer: Tokenizer) -> Data:
+def load_data(config: DataConfig, tokenizer: Tokenizer, spec: ModelSpec) -> Data:
     """Prepares whatever the cache lacks."""
-    cache, sources = Cache(config.cache_dir), training_sources(config)
-    given = _validation_rows(config, tokenizer)  # first: it is small, and a mistake in it should not wait for the rest
+    cache, sources, objective = Cache(config.cache_dir), training_sources(config), objective_of(spec, config, tokenizer)
+    given = _validation_rows(
+        config, tokenizer, spec
+    )  # first: it is small, and its mistakes should not wait for the rest
     parts: dict[str, list[Rows]] = {}
     for label, source in sources.items():
-        corpus = prepare(label, source, tokenizer, cache)
+        corpus = prepare(label, source, tokenizer, cache, reader_of(spec))
         with blaming(label):
-            split = None if given else held_out_from(corpus)
-        parts[label] = [rows_of(corpus, config.seq_len, cache, stop=split)]
-        parts[label] += [rows_of(corpus, config.seq_len, cache, start=split)] if split else []
+            bounds = [0, *([] if given else [held_out_from(corpus)]), len(corpus.tokens)]
+            parts[label] = [objective.rows(corpus, cache, *between) for between in pairwise(bounds)]
     weights = [source.weight for source in config.mix] or [1]
-    training = Mixture([rows[0] for rows in parts.values()], config.mask_documents, weights)
-    validation = Mixture([rows[-1] for rows in (given or parts).values()], config.mask_documents)
+    training = Mixture([rows[0] for rows in parts.values()], objective, config.mask_documents, weights)
+    validation = Mixture([rows[-1] for rows in (given or parts).values()], objective, config.mask_documents)
     return Data(tokenizer, training, validation, parts | given)
 
 
-def load_validation(config: DataConfig, tokenizer: Tokenizer) -> Mixture:
+def load_validation(config: DataConfig, tokenizer: Tokenizer, spec: ModelSpec) -> Mixture:
     """The training data is needed only if a part of it is held out."""
-    if given := _validation_rows(config, tokenizer):
-        return Mixture(next(iter(given.values())), config.mask_documents)
-    return load_data(config, tokenizer).validation
+    if given := _validation_rows(config, tokenizer, spec):
+        return Mixture(next(iter(given.values())), objective_of(spec, config, tokenizer), config.mask_documents)
+    return load_data(config, tokenizer, spec).validation
 
 
-def _validation_rows(config: DataConfig, tokenizer: Tokenizer) -> dict[str, list[Rows]]:
-    cache, found = Cache(config.cache_dir), validation_source(config)
-    return {found[0]: [rows_of(prepare(*found, tokenizer, cache), config.seq_len, cache)]} if found else {}
+def _validation_rows(config: DataConfig, tokenizer: Tokenizer, spec: ModelSpec) -> dict[str, list[Rows]]:
+    if not (found := validation_source(config)):
+        return {}
+    (label, source), cache = found, Cache(config.cache_dir)
+    corpus = prepare(label, source, tokenizer, cache, reader_of(spec))
+    with blaming(label):
+        return {label: [objective_of(spec, config, tokenizer).rows(corpus, cache, 0, len(corpus.tokens))]}
 
 
 def _counts(parts: list[Rows]) -> str:
@@ -96,6 +105,7 @@ def _counts(parts: list[Rows]) -> str:
         counts += f"; {summary.skipped:,} empty ones skipped"
     if packings := [rows.packing for rows in parts if isinstance(rows, ExampleRows)]:
         filled = sum(packing.filled for packing in packings) / (seq_len * sum(map(len, parts)))
+        room = "a row" if summary.for_encoder else f"data.seq_len={seq_len}"
         cut = sum(packing.cut for packing in packings)
-        counts += f"; {cut:,} examples cut to fit data.seq_len={seq_len}; rows {filled:.1%} full"
+        counts += f"; {cut:,} examples cut to fit {room}; rows {filled:.1%} full"
     return counts

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...conf.schema import SourceConfig
 from ...model.errors import UserError, listing
@@ -24,7 +27,7 @@ class Conversation(NamedTuple):
 
 
 class Pair(NamedTuple):
-    prompt: str
+    prompt: str | np.ndarray  # or [frames, features], for an encoder
     response: str
     where: str = ""
 
@@ -53,6 +56,7 @@ def documents_in(
             document = read(row) if row and read else None
         except UserError as error:
             raise UserError(f"{place(number)}: {error}") from error
+        document = with_prefix(document, source.prompt_prefix)
         yield document._replace(where=place(number)) if isinstance(document, Pair | Conversation) else document
 
 
@@ -76,10 +80,27 @@ def _text(field: str, row: dict[str, Any]) -> str | None:
 
 def _pair(prompt_field: str, response_field: str, row: dict[str, Any]) -> Pair | Conversation | None:
     prompt, response = _get(row, prompt_field), _get(row, response_field)
+    if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)) and not isinstance(response, list):
+        response = _string(response, response_field)
+        return Pair(_frames(prompt, prompt_field), response) if prompt and response.strip() else None
     if isinstance(prompt, list) and isinstance(response, list):
         return _chat(prompt + response, row, first=len(prompt))
     prompt, response = _string(prompt, prompt_field), _string(response, response_field)
     return Pair(prompt, response) if prompt.strip() and response.strip() else None
+
+
+def _frames(value: list[Any], field: str) -> np.ndarray:
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+        frames = np.array(value, np.float32)
+        if frames.ndim == 2 and np.isfinite(frames).all():
+            return frames
+    raise UserError(f"{field!r} is {value!r:.60}, not a list of frames that each hold equally many finite numbers.")
+
+
+def with_prefix(document: Document | None, prefix: str) -> Document | None:
+    if prefix and isinstance(document, Pair) and isinstance(document.prompt, str):
+        return document._replace(prompt=prefix + document.prompt)
+    return document
 
 
 def _conversation(field: str, row: dict[str, Any]) -> Conversation | None:

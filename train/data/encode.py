@@ -16,7 +16,7 @@ import numpy as np
 from ...model.errors import UserError
 from ..process import die_with_parent
 from .chat import Chat
-from .corpus import Encoded
+from .corpus import Encoded, Reader
 from .documents import Conversation, Document, LongText, Pair
 from .passages import PASSAGE, Passage, passages_of
 from .replies import encode_conversation
@@ -28,8 +28,8 @@ Item = str | Passage | Pair | Conversation | None
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, reader: Reader) -> None:
+        self.tokenizer, self.reader = tokenizer, reader
         self.start, self.eos = np.array(tokenizer.start, np.uint32), np.array([tokenizer.eos], np.uint32)
 
     @cached_property
@@ -38,6 +38,8 @@ class Encoder:
 
     def __call__(self, batch: list[Item]) -> Encoded:
         items: list[Any] = [item for item in batch if item is not None]
+        if items and self.reader.has_encoder:
+            return self._sources_and_targets(items, skipped=len(batch) - len(items))
         if items and isinstance(items[0], Pair | Conversation):
             tokens, targets = zip(*map(self._example, items), strict=True)
             for each in targets:
@@ -56,6 +58,31 @@ class Encoder:
                 ends.append(length)
         return Encoded(np.concatenate(parts), np.array(ends, np.int64), None, len(batch) - len(items))
 
+    def _sources_and_targets(self, pairs: list[Any], skipped: int) -> Encoded:
+        features = self.reader.features
+        for pair in pairs:
+            if not isinstance(pair, Pair):
+                raise UserError(
+                    "a model with an encoder learns from sources and targets. Name their fields with data.prompt_field "
+                    "and data.response_field, or a file of targets with data.target_path."
+                )
+            _require_features(pair, features)
+        if features:
+            sources = [np.zeros(len(pair.prompt), np.uint32) for pair in pairs]
+        else:
+            encoded = self.tokenizer.encode([pair.prompt for pair in pairs])
+            sources = [np.concatenate(self._framed(ids, first=True, last=True)) for ids in encoded]
+        encoded = self.tokenizer.encode([pair.response for pair in pairs])
+        targets = [np.concatenate(self._framed(ids, first=False, last=True)) for ids in encoded]
+
+        parts = [part for both in zip(sources, targets, strict=True) for part in both]
+        lengths, frames = np.array(list(map(len, parts))), None
+        is_target = np.repeat(np.arange(len(parts)) % 2 == 1, lengths)
+        if features:
+            frames = np.zeros((len(is_target), features), "<f4")
+            frames[~is_target] = np.concatenate([pair.prompt for pair in pairs])
+        return Encoded(np.concatenate(parts), lengths.cumsum()[1::2], is_target, skipped, frames)
+
     def _framed(self, ids: np.ndarray, first: bool, last: bool) -> list[np.ndarray]:
         """With one BOS if it is the `first` of its document, and one EOS if the `last`."""
         if self.tokenizer.parse_special_tokens:
@@ -64,13 +91,15 @@ class Encoder:
         return [self.start] * first + [ids] + [self.eos] * last
 
     def _example(self, item: Pair | Conversation) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(item, Pair):
+            _require_features(item, 0)
         if isinstance(item, Pair) and self.tokenizer.chat_template:
             messages = [{"role": "user", "content": item.prompt}, {"role": "assistant", "content": item.response}]
             item = Conversation(messages, replies=[1], where=item.where)
         if isinstance(item, Conversation):
             return encode_conversation(self.chat, item)
         # Apart, because a prompt is tokenised alone when the model is used.
-        prompt, response, newline = self.tokenizer.encode([item.prompt, "\n" + item.response, "\n"])
+        prompt, response, newline = self.tokenizer.encode([str(item.prompt), "\n" + item.response, "\n"])
         # Behind a newline, because SentencePiece would put a space before the response, as at the start of a text.
         apart = np.array_equal(response[: len(newline)], newline)
         response = response[len(newline) :] if apart else self.tokenizer.encode([item.response])[0]
@@ -79,9 +108,16 @@ class Encoder:
         return tokens, np.arange(len(tokens)) >= len(prompt)
 
 
-def encode(documents: Iterable[Document | None], tokenizer: Tokenizer) -> Iterator[Encoded]:
+def _require_features(pair: Pair, features: int) -> None:
+    found = 0 if isinstance(pair.prompt, str) else pair.prompt.shape[1]
+    if found != features:
+        kind = f"frames of {found} features" if found else "text"
+        raise UserError(f"{pair.where}: the prompt is {kind}, and model.features={features}.")
+
+
+def encode(documents: Iterable[Document | None], tokenizer: Tokenizer, reader: Reader) -> Iterator[Encoded]:
     """In their order. Processes, not the tokenizer's threads, because chat templates run in Python."""
-    encoder, batches = Encoder(tokenizer), _batches(_items(documents, tokenizer))
+    encoder, batches = Encoder(tokenizer, reader), _batches(_items(documents, tokenizer))
     yield from map(encoder, islice(batches, 1))  # here, so that small data needs no workers, and they start warm
     if (second := next(batches, None)) is None:
         return
@@ -118,13 +154,19 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     for item in items:
         batch.append(item)
         kinds.add(type(item))
-        characters += 32 + (len(item) if type(item) is str else len(repr(item)))
+        characters += 32 + _characters(item)
         if characters >= BATCH_CHARACTERS:
             _require_one_kind(kinds)
             yield batch
             batch, characters = [], 0
     _require_one_kind(kinds)
     yield batch
+
+
+def _characters(item: Item) -> int:
+    if isinstance(item, Pair):
+        return len(item.response) + (len(item.prompt) if isinstance(item.prompt, str) else item.prompt.size)
+    return len(item) if type(item) is str else len(repr(item))
 
 
 def _require_one_kind(kinds: set[type]) -> None:

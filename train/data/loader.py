@@ -34,7 +34,12 @@ class Loader:
 
         def read(first: int) -> Microbatches:
             wanted = np.arange(first, first + batch_size)
-            return self._own_slice(rows, np.where(wanted < draws.stop, rows.drawn(wanted, seed), NO_ROW))
+            numbers = np.where(wanted < draws.stop, rows.drawn(wanted, seed), NO_ROW)
+            seeds = np.stack(
+                [wanted, np.ones_like(wanted), np.full_like(wanted, seed)], axis=1
+            )  # none is a validation's
+            batches = map(rows.batch, self._own(numbers), self._own(seeds))
+            return Microbatches.of(list(batches), self.device)
 
         # A new thread starts on GPU 0, and pinning memory there could open a second context.
         with ThreadPoolExecutor(1, "prefetch", torch.get_device_module(self.device).set_device, (self.device,)) as pool:
@@ -48,8 +53,9 @@ class Loader:
         count, unit = min(len(rows), max_rows or len(rows)), self.layout.dp * self.layout.micro_batch_size
         for first in range(0, count, unit):
             places = np.arange(first, first + unit)
-            yield self._own_slice(rows, np.where(places < count, places * len(rows) // count, NO_ROW))
+            numbers = np.where(places < count, places * len(rows) // count, NO_ROW)
+            yield Microbatches.of(list(map(rows.batch, self._own(numbers))), self.device)
 
-    def _own_slice(self, rows: Mixture, numbers: np.ndarray) -> Microbatches:
-        own = numbers.reshape(self.layout.dp, -1, self.layout.micro_batch_size)[self.dp_rank]
-        return Microbatches.of([rows.batch(microbatch) for microbatch in own], self.device)
+    def _own(self, by_row: np.ndarray) -> np.ndarray:
+        """By microbatch."""
+        return by_row.reshape(self.layout.dp, -1, self.layout.micro_batch_size, *by_row.shape[1:])[self.dp_rank]

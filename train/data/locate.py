@@ -13,7 +13,7 @@ from ..folder import holds_run
 from .cache import reading
 from .corpus import is_prepared
 from .readers import DataFile
-from .sources import Files, HubFiles, Opened, PythonDocs, data_files, files_of_split
+from .sources import AlignedFiles, Files, HubFiles, Opened, PythonDocs, data_files, files_of_split
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
@@ -49,8 +49,11 @@ def validation_source(config: DataConfig) -> tuple[str, Opened] | None:
     has_splits = not _matches(path) or (path == config.path and (config.config or config.split))
     split = config.val_split or ("validation" if has_splits and _may_have_splits(path) else None)
     settings = replace(config, mix=[], path=path, val_path=path, split=split, config=config.config if split else None)
+    if config.val_target_path is not None:
+        settings = SourceConfig(path, target_path=config.val_target_path, prompt_prefix=config.prompt_prefix)
+    settings = replace(settings, target_path=config.val_target_path)
     source = _open(label, settings, "validation", config.cache_dir)
-    if isinstance(source, Files) and not source.has_tables:  # as when one fine-tunes on pairs, and watches a text
+    if type(source) is Files and not source.has_tables:  # as when one fine-tunes on pairs, and watches a text
         return label, Files(source.paths, SourceConfig(per_line=config.per_line))
     return label, source
 
@@ -59,7 +62,9 @@ def _without(validation: Files, label: str, source: Files, sources: int) -> File
     held_out = validation.real_paths()
     if sources == 1 and source.real_paths() == held_out:
         return source  # to give the very same files twice is a choice
-    if remaining := [path for path in source.paths if path.resolve() not in held_out]:
+    if isinstance(source, AlignedFiles) and not source.real_paths() & held_out:
+        return source
+    if type(source) is Files and (remaining := [path for path in source.paths if path.resolve() not in held_out]):
         return Files(remaining, source.settings)
     raise UserError(f"All of {label} is in the validation data too. Give data.val_path only the files to hold out.")
 
@@ -74,6 +79,12 @@ def _require_apart(sources: dict[str, Files]) -> None:
 def _open(label: str, settings: SourceConfig, default_split: str, cache_dir: str) -> Opened:
     path = settings.path or ""
     given, matches = Path(path).expanduser(), _matches(path)
+    if settings.target_path is not None:
+        files = [given, Path(settings.target_path).expanduser()]
+        for file in files:
+            if not file.is_file() or DataFile(file).is_table:
+                raise UserError(f"{label} and its targets must be two text files, and {file} is none.")
+        return AlignedFiles(data_files(files), settings)
     if matches == [given] and is_prepared(given):
         return given
     with blaming(label):

@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from ...model.batch import Batch
+from .objectives import Objective, Rows
 from .order import shuffled
-from .rows import Grid, Rows
 
 NO_ROW = -1  # all padding
 PERIOD = 2**18  # draws after which the turns of the sources repeat. A share is exact to one in this many
 
 
 class Mixture:
-    def __init__(self, sources: Sequence[Rows], mask_documents: bool, weights: Sequence[float] = (1,)) -> None:
-        self.sources = sources
+    def __init__(
+        self, sources: Sequence[Rows], objective: Objective, mask_documents: bool, weights: Sequence[float] = (1,)
+    ) -> None:
+        self.sources, self.objective = sources, objective
         self.shares = np.array(weights) / sum(weights)
         self.firsts = np.cumsum([0, *map(len, sources)])
         # One document needs no mask, and attention is faster without.
@@ -45,12 +46,11 @@ class Mixture:
         evenly_spread = np.argsort((turns + 0.5) / counts[owners], kind="stable")
         return owners[evenly_spread], turns[evenly_spread], counts
 
-    def batch(self, numbers: np.ndarray) -> Batch:
-        grid = Grid.empty(len(numbers), self.sources[0].seq_len)
-        for first, rows in zip(self.firsts, self.sources, strict=False):
-            own = (first <= numbers) & (numbers < first + len(rows))
-            if own.any():
-                for whole, part in zip(grid, rows.read(numbers[own] - first, self.masked), strict=True):
-                    whole[own] = part
-        tokens, targets, starts = map(torch.from_numpy, grid)
-        return Batch.of(tokens, targets, starts if self.masked else None)
+    def batch(self, numbers: np.ndarray, seeds: np.ndarray | None = None) -> Batch:
+        """Without `seeds`, whatever is random in a row is the same every time."""
+        owners = np.searchsorted(self.firsts, numbers, side="right") - 1
+        places = [
+            None if number == NO_ROW else (self.sources[owner], int(number - self.firsts[owner]))
+            for number, owner in zip(numbers, owners, strict=True)
+        ]
+        return self.objective.batch(places, self.masked, (numbers if seeds is None else seeds).tolist())

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from ...model.errors import UserError, blaming
 from .cache import Cache, digest
-from .corpus import FORMAT, Corpus, Encoded, write_corpus
+from .corpus import FORMAT, Corpus, Encoded, Reader, write_corpus
 from .encode import encode
 from .sources import Opened, Source
 from .tokenizer import Tokenizer
@@ -17,24 +17,27 @@ from .tokenizer import Tokenizer
 SECONDS_BETWEEN_LINES = 30
 
 
-def prepare(label: str, source: Opened, tokenizer: Tokenizer, cache: Cache) -> Corpus:
+def prepare(label: str, source: Opened, tokenizer: Tokenizer, cache: Cache, reader: Reader) -> Corpus:
     with blaming(label):
         if isinstance(source, Path):
-            return _prepared(source, tokenizer)
+            return _prepared(source, tokenizer, reader)
 
         def write(folder: Path) -> None:
             print(f"Tokenising {label}", flush=True)
-            write_corpus(folder, _showing_progress(encode(source.documents(cache), tokenizer), source), tokenizer)
+            stream = _showing_progress(encode(source.documents(cache), tokenizer, reader), source)
+            write_corpus(folder, stream, tokenizer, reader)
 
-        key = FORMAT, source.identity(cache), tokenizer.rules(), tokenizer.parse_special_tokens
+        key = FORMAT, source.identity(cache), tokenizer.rules(), tokenizer.parse_special_tokens, reader
         corpus = Corpus(cache.entry(cache.recall(key) or digest(key, tokenizer.chat_template), write))
         if not corpus.summary.has_replies:
             cache.remember(key, corpus.folder.name)  # it serves with any chat template
         return corpus
 
 
-def _prepared(folder: Path, tokenizer: Tokenizer) -> Corpus:
+def _prepared(folder: Path, tokenizer: Tokenizer, reader: Reader) -> Corpus:
     corpus = Corpus(folder)
+    if (corpus.summary.for_encoder, corpus.summary.features) != reader:
+        raise UserError("it was prepared for another kind of model. Prepare it again with this run's.")
     if corpus.summary.tokenizer != tokenizer.fingerprint:
         raise UserError("it was prepared with another tokenizer. Prepare it again with this run's.")
     if corpus.summary.has_replies and corpus.summary.chat_template != tokenizer.chat_template:

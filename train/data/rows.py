@@ -8,7 +8,6 @@ import numpy as np
 
 from ...model.batch import NO_TARGET
 from ...model.errors import UserError
-from .cache import Cache
 from .corpus import Corpus
 from .packing import Packing
 
@@ -29,7 +28,7 @@ class Grid(NamedTuple):
         return cls(np.zeros(shape, np.int64), np.full(shape, NO_TARGET), np.zeros(shape, bool))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TextRows:
     """The tokens from `start` to `stop`, cut wherever a row is full."""
 
@@ -54,7 +53,7 @@ class TextRows:
         return Grid(window[:, :-1], np.where(padding | starts, NO_TARGET, window)[:, 1:], starts[:, :-1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ExampleRows:
     """Whole examples, then padding."""
 
@@ -91,18 +90,6 @@ class ExampleRows:
                 start = min(start + prompt - math.ceil(self.seq_len / 2), stop - self.seq_len - 1)
             stop = start + self.seq_len + 1
         return self.corpus.tokens[start:stop].astype(np.int64), self.corpus.targets[start:stop]
-
-
-Rows = TextRows | ExampleRows
-
-
-def rows_of(corpus: Corpus, seq_len: int, cache: Cache, start: int = 0, stop: int | None = None) -> Rows:
-    """Between two offsets, which for examples lie between documents."""
-    stop = stop or len(corpus.tokens)
-    if corpus.targets is None:
-        return TextRows(corpus, start, stop, seq_len)
-    examples = range(*np.searchsorted(corpus.ends, [start, stop], side="right").tolist())
-    return ExampleRows(corpus, Packing(corpus, examples, seq_len, cache), seq_len)
 
 
 def held_out_from(corpus: Corpus) -> int:

@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ from urllib.parse import unquote
 from ...conf.schema import SourceConfig
 from ...model.errors import UserError, first_line, listing
 from .cache import Cache, digest, stamps
-from .documents import Document, LongText, documents_in
+from .documents import Document, LongText, Pair, documents_in, with_prefix
 from .readers import NOT_READ, PROSE, DataFile
 
 # What lies beside the tables of a data set, and is no part of it.
@@ -61,13 +62,27 @@ class Files:
             self._progress = done, total, file
             yield from _documents_of(file, self.settings)
             done += size
-        for old, new in zip(before, stamps(self.paths), strict=True):
-            if old != new:
-                raise UserError(f"{old[0]} changed while it was being read. Run again once it is complete.")
+        _require_unchanged(before, self.paths)
 
     def share_read(self) -> float | None:
         done, total, file = self._progress
         return (done + (file.bytes_read if file else 0)) / total
+
+
+class AlignedFiles(Files):
+    """Two text files, in which each line of the second answers that line of the first."""
+
+    def documents(self, cache: Cache) -> Iterator[Document | None]:
+        (sources, targets), before = map(DataFile, self.paths), stamps(self.paths)
+        self._progress = 0, max(before[0][1], 1), sources
+        for number, lines in enumerate(zip_longest(sources.lines(), targets.lines()), 1):
+            source, target = ((line or "").removesuffix("\n") for line in lines)
+            if None in lines and (source + target).strip():
+                longer, shorter = (sources, targets) if lines[0] else (targets, sources)
+                raise UserError(f"{longer.place(number)} has no counterpart: {shorter.path} has fewer lines.")
+            pair = Pair(source, target, sources.place(number)) if source.strip() and target.strip() else None
+            yield with_prefix(pair, self.settings.prompt_prefix)
+        _require_unchanged(before, self.paths)
 
 
 class HubFiles:
@@ -149,6 +164,12 @@ def data_files(paths: list[Path]) -> list[Path]:
     return [file.path for file in files]
 
 
+def _require_unchanged(before: list[tuple[str, int, int, int]], paths: list[Path]) -> None:
+    for old, new in zip(before, stamps(paths), strict=True):
+        if old != new:
+            raise UserError(f"{old[0]} changed while it was being read. Run again once it is complete.")
+
+
 def _documents_of(file: DataFile, settings: SourceConfig) -> Iterator[Document | None]:
     if file.is_table or settings.per_line:
         yield from documents_in(file.rows(settings), settings, file.place)
@@ -157,7 +178,8 @@ def _documents_of(file: DataFile, settings: SourceConfig) -> Iterator[Document |
 
 
 def _reading(settings: SourceConfig) -> dict[str, Any]:
-    return {each.name: getattr(settings, each.name) for each in fields(SourceConfig) if each.name != "path"}
+    reading = {each.name: getattr(settings, each.name) for each in fields(SourceConfig) if each.name != "path"}
+    return reading | {"target_path": settings.target_path is not None}
 
 
 @contextmanager

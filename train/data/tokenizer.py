@@ -23,6 +23,7 @@ class Tokenizer(ABC):
     start: list[int]  # what every document begins with: a BOS, or nothing
     fingerprint: str  # of the vocabulary, which gives weights their meaning
     generation: dict[str, Any]  # the generation config that came with it
+    mask: int | None = None  # what hides a token from an encoder
     chat_template: str | None = None
     parse_special_tokens = False  # otherwise "<|endoftext|>" in a user's text is text like any other
 
@@ -55,6 +56,12 @@ class Tokenizer(ABC):
             config["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that transformers 4 knows too
         written = {"tokenizer_config.json": config, GENERATION_CONFIG: self.generation}
         return files | {name: json.dumps(content, indent=2).encode() for name, content in written.items()}
+
+    def with_mask(self) -> "Tokenizer":
+        if self.mask is not None:
+            return self
+        self.huggingface.add_special_tokens({"mask_token": "[MASK]"})
+        return HuggingFaceTokenizer(self.huggingface, self.generation)
 
     def kept_files(self) -> dict[str, bytes]:
         """Those from which `load_kept` makes this tokenizer again."""
@@ -95,13 +102,14 @@ class ByteTokenizer(Tokenizer):
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, loaded: Any, generation: dict[str, Any]) -> None:
-        if loaded.eos_token_id is None:
+        eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        if eos is None:
             raise UserError("its tokenizer has no token to end a document with. Give it an eos_token.")
         self._loaded, self._backend, self.generation = loaded, loaded.backend_tokenizer, generation
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = sorted((number, token) for token, number in loaded.get_vocab().items())
-        self.size, self.eos = vocabulary[-1][0] + 1, loaded.eos_token_id
+        self.size, self.eos, self.mask = vocabulary[-1][0] + 1, eos, loaded.mask_token_id
         self.fingerprint = xxhash.xxh3_64_hexdigest(json.dumps([self.eos, vocabulary]).encode())
         sample = self._backend.encode("a")
         self.start = sample.ids[: [*sample.sequence_ids, 0].index(0)]

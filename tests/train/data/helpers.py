@@ -5,6 +5,7 @@ import numpy as np
 
 from shardline.conf.schema import DataConfig
 from shardline.model.batch import NO_TARGET
+from shardline.model.spec import ModelSpec
 from shardline.train.data.dataset import load_data, make_tokenizer
 
 EOS = 256
@@ -25,7 +26,7 @@ def data_of(files=None, held_out=False, **settings):
     write(files or {})
     settings = {"path": "data", "cache_dir": "cache"} | settings
     config = DataConfig(**{"val_path": None if held_out else settings["path"]} | settings)
-    return load_data(config, make_tokenizer(config))
+    return load_data(config, make_tokenizer(config), ModelSpec())
 
 
 def corpus_of(files=None, **settings):

@@ -1,0 +1,13 @@
+dim: 512
+encoder_layers: 6
+layers: 6
+heads: 8
+ffn_dim: 2048
+vocab_size: 32128
+norm_eps: 1e-6
+positions: relative
+activation: relu
+tie_embeddings: true
+scale_attention: false
+scale_head: true
+dropout: 0.1
