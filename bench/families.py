@@ -23,6 +23,7 @@ ENVIRONMENT = {key: value for key, value in LOCAL_ONLY.items() if key != "HF_HUB
 def ours(family: str, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
     """Targets per second, and per step."""
     data = [f"data.path={args.source}", *[f"data.target_path={args.target}"] * (family == "t5")]
+    data += [f"data.source_len={args.source_len}"] * (family == "t5")
     settings = [f"model.pretrained={MODELS[family]}", f"data.seq_len={SEQ_LEN}", f"train.batch_size={ROWS}"]
     settings += [
         f"train.steps={UNTIMED_STEPS + args.steps}",
@@ -32,7 +33,10 @@ def ours(family: str, args: argparse.Namespace, folder: Path) -> tuple[float, in
     ]
     settings += [f"train.device={args.device}", f"train.precision={args.precision}", "checkpoint.enabled=false"]
     _run("-m", "shardline.launch", "train", *data, *settings, f"data.cache_dir={folder}/cache")
-    metrics, places = read_metrics(folder / family / "metrics.jsonl"), ROWS * SEQ_LEN * (2 if family == "t5" else 1)
+    metrics, places = (
+        read_metrics(folder / family / "metrics.jsonl"),
+        ROWS * (SEQ_LEN + args.source_len * (family == "t5")),
+    )
     targets = (metrics[-1]["tokens"] - metrics[UNTIMED_STEPS - 1]["tokens"]) / args.steps
     return targets * statistics.median(step["tokens_per_s"] for step in metrics[UNTIMED_STEPS:]) / places, round(
         targets
@@ -59,6 +63,8 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--source", type=Path, help="a text, a sentence to a line. Default: Python's documentation")
     parser.add_argument("--target", type=Path, help="the line that answers each. Default: the next one")
+    parser.add_argument("--source-len", type=int, default=SEQ_LEN, help=f"beside rows of {SEQ_LEN} targets")
+    parser.add_argument("--peers", nargs="+", help=f"default: {PEER_SETTINGS}")
     parser.add_argument("--steps", type=int, default=4, help="timed steps")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 where the hardware has it")
@@ -74,7 +80,7 @@ def main() -> None:
         for family in args.families:
             speed, targets = ours(family, args, Path(folder))
             print(f"{family}: targets/s, at {targets:,} a step\n  {'shardline':32} {speed:7.1f}", flush=True)
-            for settings in PEER_SETTINGS[family]:
+            for settings in args.peers or PEER_SETTINGS[family]:
                 peer = theirs(family, settings, targets, args)
                 print(f"  {'transformers, ' + settings:32} {peer:7.1f}  ours is {speed / peer:.2f}x", flush=True)
 

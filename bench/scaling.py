@@ -68,7 +68,7 @@ class Bench:
         deep = replace(WIDE, layers=2 * WIDE.layers)
         added = (deep.layers - WIDE.layers) * (WIDE.block_flops // 6 - WIDE.seq_len * WIDE.dim)
         for engine in ("torch", "deepspeed"):
-            for ranks in (1, 2, 4, 8):
+            for ranks in (1, 2, 4):
                 options = "parallel.zero=3", f"parallel.engine={engine}", "train.micro_batch_size=1"
                 small, large = (
                     self.run(replace(shape, rows=2 * ranks), Layout(dp=ranks), 2, *options).tensor_bytes

@@ -1,5 +1,6 @@
 """Activation recomputation: less memory, for some of the forward pass done twice."""
 
+import logging
 from functools import partial
 
 import torch
@@ -22,6 +23,8 @@ COSTLY = [
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]
 _OPTIONS = {"selective": {"context_fn": partial(create_selective_checkpoint_contexts, COSTLY)}, "full": {}}
+# Compiling `selective` warns on every rank against operators that work in place, of which a block has none.
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
 
 
 def recompute_blocks(stage: Transformer, mode: str) -> None:

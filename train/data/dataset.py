@@ -108,4 +108,6 @@ def _counts(parts: list[Rows]) -> str:
         room = "a row" if summary.for_encoder else f"data.seq_len={seq_len}"
         cut = sum(packing.cut for packing in packings)
         counts += f"; {cut:,} examples cut to fit {room}; rows {filled:.1%} full"
+        if summary.for_encoder:
+            counts += f"; {summary.tokens / summary.targets - 1:.2f} source tokens to a target token"
     return counts

@@ -10,6 +10,7 @@ from .cache import Cache, digest
 from .corpus import Corpus, map_array
 
 WINDOW = 2**15  # examples that are packed together, which bounds the memory
+PAIRS_WINDOW = 2**12  # the same for sources with targets, where it bounds the time
 
 
 class Packing:
@@ -43,28 +44,47 @@ def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
     return rows
 
 
-def _places(corpus: Corpus, bounds: np.ndarray, seq_len: int, source_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """How many of a row's `seq_len` places each example between `bounds` keeps others from, and how many it fills."""
+def fit_both(shares: np.ndarray) -> np.ndarray:
+    """The row for each of [examples, 2] shares of a row's two sides. A row takes what best matches its room."""
+    rows, waiting, (first, second), row = np.empty(len(shares), np.int64), np.arange(len(shares)), shares.T.copy(), 0
+    while len(waiting):
+        room, taken = (1.0, 1.0), []
+        while True:
+            match = np.where(
+                (first <= room[0] + 1e-9) & (second <= room[1] + 1e-9), first * room[0] + second * room[1], -1
+            )
+            if match[best := int(match.argmax())] < 0:
+                break
+            room = room[0] - first[best], room[1] - second[best]
+            first[best] = 2
+            taken.append(best)
+        rows[waiting[taken]], row = row, row + 1
+        waiting, first, second = (np.delete(each, taken) for each in (waiting, first, second))
+    return rows
+
+
+def _pack(
+    corpus: Corpus, bounds: np.ndarray, seq_len: int, source_len: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each example between `bounds`: its row, how many of that row's `seq_len` it fills, and whether it is cut."""
     if not source_len:
         needed = np.diff(bounds) - 1  # its last token is only a target, and takes no place
-        return needed, needed
+        return best_fit(needed.clip(1, seq_len), seq_len), needed.clip(1, seq_len), needed > seq_len
     assert corpus.targets is not None
     targets = np.add.reduceat(corpus.targets[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0], dtype=np.int64)
-    # Counted by its fuller side, so that what fits a row fits on both.
-    return np.maximum(targets, -((targets - np.diff(bounds)) * seq_len // source_len)), targets
+    shares = np.stack([(np.diff(bounds) - targets) / source_len, targets / seq_len], axis=1)
+    return fit_both(shares.clip(max=1)), targets.clip(max=seq_len), (shares > 1).any(1)
 
 
 def _write(folder: Path, corpus: Corpus, examples: range, seq_len: int, source_len: int) -> None:
-    counts = {"rows": 0, "cut": 0, "filled": 0}
+    counts, window = {"rows": 0, "cut": 0, "filled": 0}, PAIRS_WINDOW if source_len else WINDOW
     with open(folder / "members.bin", "wb") as members, open(folder / "ends.bin", "wb") as ends:
-        for first in examples[::WINDOW]:
-            bounds = np.concatenate([[corpus.start_of(first)], corpus.ends[first : min(first + WINDOW, examples.stop)]])
-            needed, taken = _places(corpus, bounds, seq_len, source_len)
-            lengths = needed.clip(1, seq_len)
-            rows = best_fit(lengths, seq_len)
+        for first in examples[::window]:
+            bounds = np.concatenate([[corpus.start_of(first)], corpus.ends[first : min(first + window, examples.stop)]])
+            rows, filled, cut = _pack(corpus, bounds, seq_len, source_len)
             members.write((first + np.argsort(rows, kind="stable")).astype("<i8").data)
             ends.write((first - examples.start + np.bincount(rows).cumsum()).astype("<i8").data)
             counts["rows"] += int(rows.max()) + 1
-            counts["cut"] += int((needed > seq_len).sum())
-            counts["filled"] += int(taken.clip(1, seq_len).sum())
+            counts["cut"] += int(cut.sum())
+            counts["filled"] += int(filled.sum())
     (folder / "counts.json").write_text(json.dumps(counts))
