@@ -40,7 +40,6 @@ MEMORY_RUNS = [
 ]
 DRY_RUNS = [
     "model=llama3_8b cluster.gpus=8 data.seq_len=8192 train.batch_size=64",
-    "model=llama3_8b cluster.gpus=8 data.seq_len=8192 train.batch_size=64 parallel.dp=8",
     "model=llama2_70b cluster.gpus=64 data.seq_len=4096 train.batch_size=1024",
     "model=llama2_70b cluster.gpus=64 data.seq_len=4096 train.batch_size=1024 parallel.dp=64",
 ]

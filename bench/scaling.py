@@ -67,7 +67,7 @@ class Bench:
         )
         deep = replace(WIDE, layers=2 * WIDE.layers)
         added = (deep.layers - WIDE.layers) * (WIDE.block_flops // 6 - WIDE.seq_len * WIDE.dim)
-        for engine in ("torch", "deepspeed"):
+        for engine in self.args.engines:
             for ranks in (1, 2, 4):
                 options = "parallel.zero=3", f"parallel.engine={engine}", "train.micro_batch_size=1"
                 small, large = (
@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["reference", "deep", "long"])
     parser.add_argument("--schedules", nargs="+", default=["1f1b", "zero_bubble", "interleaved"])
+    parser.add_argument("--engines", nargs="+", default=["torch", "deepspeed"])
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each turn")
     parser.add_argument("--turns", type=int, default=2)
     args = parser.parse_args()

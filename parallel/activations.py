@@ -49,9 +49,16 @@ class Activations:
         # A rank puts off one stage's products for each rank before it.
         self.deferred = (self.block_products * max(counts) + self.head_products) * min(pp_rank, passes - 1)
 
-        # A schedule has a buffer for each message that it receives in a round. Looping ones keep those they send too.
-        ends = 2 * len(counts) - (pp_rank == 0) - last
-        self.links = ends * passes * hidden * (2 if layout.schedule in LOOPING else 1)
+        self.links = message_buffers(work, layout, pp_rank)
+
+
+def message_buffers(work: Workload, layout: Layout, pp_rank: int) -> float:
+    """A schedule has one for each message that it receives in a round. Looping ones keep those that they send too."""
+    ends = 2 * layout.stages // layout.pp - (pp_rank == 0) - (pp_rank == layout.pp - 1)
+    messages = (
+        ends * layout.microbatches_per_round(layout.microbatches(work.batch_size)) * (1 + (layout.schedule in LOOPING))
+    )
+    return messages * work.rows(layout) * work.row_tokens * work.spec.dim / layout.tp * work.itemsize
 
 
 def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str) -> float:
@@ -61,8 +68,8 @@ def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str)
     if recompute == "full":
         return own * stack.length
     if recompute == "selective":
-        output = spec.dim if layout.tp > 1 else own
-        saved, cross = own + qkv + share.attending_q + share.up + output, 2 * share.q + output
+        output = spec.dim  # with TP these are partial sums for all tokens, and the FFN's are kept too
+        saved, cross = own + qkv + share.attending_q + share.up + output * (1 + (layout.tp > 1)), 2 * share.q + output
         return (saved + cross * stack.cross) * stack.length + 2 * share.kv * stack.source
 
     # The residual stream and what the norms make of it; what attention reads and writes; the FFN.

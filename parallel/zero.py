@@ -9,9 +9,9 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -116,9 +116,23 @@ def _materialise(deepspeed: Any, stage: Transformer, mesh: Mesh, config: dict[st
             deepspeed.zero.Init(module, mesh.dp_shard, config_dict_or_path=config, mpu=_groups_of(mesh), dtype=dtype)
     stage.tie_head()
     if config["zero_optimization"]["stage"] == 3:
+        for block in stage.blocks.values():
+            block.forward = partial(_without_holding_weights, block, block.forward)
         deepspeed.utils.set_z3_leaf_modules(
             stage, [Block, HeadTransform], raise_if_not_found=False
         )  # gathered whole, with no hooks inside what is compiled
+
+
+def _without_holding_weights(block: nn.Module, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Autograd saves views of the gathered weights, which would keep them all in memory after DeepSpeed has let go."""
+    gathered = {(weight.data_ptr(), weight.numel()): weight for weight in block.parameters()}
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        weight, view = gathered.get((tensor.data_ptr(), tensor.numel())), (tensor.shape, tensor.stride())
+        return tensor.detach().detach if weight is None else lambda: weight.detach().as_strided(*view)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+        return forward(*inputs)
 
 
 def _groups_of(mesh: Mesh) -> SimpleNamespace:

@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 from ..conf.schema import OptimConfig
 from ..model.batch import Batch
 from ..model.errors import UserError
+from ..parallel.activations import message_buffers
 from ..parallel.layout import Layout
 from ..parallel.memory import rank_memory
 from ..parallel.mesh import Mesh
@@ -70,6 +71,7 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
         _CountingFakes(),
     )
     mesh = Mesh(layout, device)
+    count, left_out = (layout.microbatches(work.batch_size), 0) if real else _passes(work, layout)
     faking = ExitStack if real else partial(_faking, fakes)
     # Stages vote on whether they need a trial pass to find their shapes. Ours never do, but no votes would come.
     voting = mock.patch.object(PipelineStage, "_warmup_backward_result", lambda *_, **__: torch.tensor(1), create=True)
@@ -81,19 +83,23 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
             if isinstance(stage.head, FusedHead):
                 stage.head.exponentiate = _in_place
         with faking():
-            seconds = [_step(engine, _microbatches(work, model, whole=real)) for _ in range(3 if real else 1)]
+            seconds = [_step(engine, _microbatches(work, model, count)) for _ in range(3 if real else 1)]
     dist.destroy_process_group()
     torch.compiler.reset()
-    found = {"peak_bytes": hardware.peak_memory(device), "seconds": seconds[-1]} if real else {"peak_bytes": fakes.peak}
+    faked = fakes.peak + round(left_out * message_buffers(work, layout, pp_rank))  # which those would have added
+    found = {"peak_bytes": hardware.peak_memory(device), "seconds": seconds[-1]} if real else {"peak_bytes": faked}
     return found | {"predicted_bytes": round(rank_memory(work, layout, pp_rank).total)}
 
 
-def _microbatches(work: Workload, model: ParallelModel, whole: bool) -> list[Batch]:
-    """Unless the `whole` step is wanted: those after the first round, or after the second pass, take no more memory."""
+def _passes(work: Workload, layout: Layout) -> tuple[int, float]:
+    """How many microbatches reach the steady state, and the share of a pipeline's round that is then left out."""
+    in_round = layout.microbatches_per_round(layout.microbatches(work.batch_size))
+    steady = {"gpipe": in_round, "interleaved": 4 * layout.pp}.get(layout.schedule, 2 * layout.pp)
+    return min(in_round, steady if layout.pp > 1 else 2), 1 - min(steady / in_round, 1)
+
+
+def _microbatches(work: Workload, model: ParallelModel, count: int) -> list[Batch]:
     layout = model.pipeline.layout
-    count = layout.microbatches(work.batch_size)
-    if not whole:
-        count = layout.microbatches_per_round(count) if layout.pp > 1 else min(count, 2)
     rows, device = layout.micro_batch_size, model.mesh.device
     text = torch.randint(work.spec.vocab_size, (rows, work.seq_len), device=device)
     batch = Batch.of(text, text)
