@@ -26,10 +26,14 @@ class Mask(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, window: int | None = None, causal: bool = True, bias: Tensor | None = None) -> "Mask":
         seq_len = batch.tokens.shape[1]
-        if batch.documents is not None:
-            # The number of documents changes with every batch, and must not trigger a recompilation.
-            torch._dynamo.maybe_mark_dynamic(batch.documents, 0)
-        return cls(seq_len, batch.documents, min(window or seq_len, seq_len), causal, bias)
+        return cls(seq_len, batch.documents, min(window or seq_len, seq_len), causal, bias).marked()
+
+    def marked(self) -> "Mask":
+        """The number of documents changes with every batch, and must not trigger a recompilation."""
+        for mask in (self, self.source):
+            if mask and mask.documents is not None:
+                torch._dynamo.maybe_mark_dynamic(mask.documents, 0)
+        return self
 
     @classmethod
     def across(cls, batch: Batch, source: Batch) -> "Mask":

@@ -18,6 +18,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ..model.attention import Mask
 from ..model.batch import Batch
 from ..model.layers import Block
 from ..model.parameters import ParameterMap, flat_boxes
@@ -132,7 +133,8 @@ def _without_holding_weights(block: nn.Module, forward: Callable[..., Tensor], *
         return tensor.detach().detach if weight is None else lambda: weight.detach().as_strided(*view)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-        return forward(*inputs)
+        # DeepSpeed's hooks have replaced the inputs with tensors that lack their marks.
+        return forward(*(each.marked() if isinstance(each, Mask) else each for each in inputs))
 
 
 def _groups_of(mesh: Mesh) -> SimpleNamespace:

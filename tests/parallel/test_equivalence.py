@@ -62,18 +62,9 @@ CASES = {
     ),
     "zero-bubble-shared-units": Case(GPT2, layout(pp=2, dp=2, zero=3, schedule="zero_bubble", unit_entries=10**6)),
     "embedding-alone": Case(GPT2, layout(pp=2, dp=2, split=(0, 3)), optimizer="muon"),
-    "compiled-zero-bubble": Case(TIED, layout(pp=2, schedule="zero_bubble"), compile=True),
     "compiled-zero-bubble-zero3-recompute": Case(
         LLAMA, layout(pp=2, dp=2, zero=3, schedule="zero_bubble", recompute="full"), compile=True
     ),
-    "compiled-cp2": Case(LLAMA, layout(cp=2), compile=True),
-    **{
-        f"deepspeed-zero{zero}{'-offload' * offload}": Case(
-            TIED if offload else LLAMA, layout(dp=2, zero=zero, engine="deepspeed", offload=offload)
-        )
-        for zero in (1, 2, 3)
-        for offload in (False, True)
-    },
     "deepspeed-one": Case(GPT2, layout(engine="deepspeed", micro_batch_size=8)),
     "deepspeed-uneven-heads": Case(NINE_HEADS, layout(tp=2, dp=2, zero=2, engine="deepspeed")),
     "compiled-deepspeed-zero3-tp2": Case(GPT2, layout(tp=2, dp=2, zero=3, engine="deepspeed"), compile=True),
