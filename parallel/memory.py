@@ -27,9 +27,11 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(work: Workload, layout: Layout) -> Memory:
-    """On the fullest rank. Ranks later in a pipeline hold fewer microbatches, so only a few can be that."""
+    """On the fullest rank. Of those between the ends that have the same blocks, only the first or last can be that."""
     kinds = blocks_by_stack(work, layout)
-    ranks = {*map(kinds.index, set(kinds)), max(layout.pp - 2, 0), layout.pp - 1}
+    middle, ranks = kinds[1:-1], {0, layout.pp - 1}
+    for each in set(middle):
+        ranks |= {1 + middle.index(each), len(middle) - middle[::-1].index(each)}
     return max((each for rank in ranks for each in _Rank(work, layout, rank, kinds[rank]).moments()), key=sum)
 
 

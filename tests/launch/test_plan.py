@@ -13,7 +13,7 @@ from shardline.launch import plan
 from shardline.model.errors import UserError
 from shardline.model.spec import divisors
 from shardline.parallel.layout import RECOMPUTE_MODES, Layout
-from shardline.parallel.memory import USABLE_MEMORY
+from shardline.parallel.memory import USABLE_MEMORY, estimate_memory, rank_memory
 from shardline.parallel.stages import describe
 from shardline.parallel.validity import check_layout
 from shardline.train.planning import planner_for
@@ -88,6 +88,14 @@ def test_the_search_skips_nothing_better(seed):
         prediction = planner.predict(layout)
         speeds += [prediction.tokens_per_s] * (prediction.memory.total <= USABLE_MEMORY * planner.device.memory)
     assert planner.ranked(gpus)[0].tokens_per_s == pytest.approx(max(speeds), rel=0.01)
+
+
+@pytest.mark.parametrize("schedule, recompute", list(product(("1f1b", "interleaved", "zero_bubble"), RECOMPUTE_MODES)))
+def test_the_estimate_is_that_of_the_fullest_rank(schedule, recompute):
+    work = planner_of(*LARGE).work
+    for pp in (2, 4, 16, 32):
+        layout = Layout(tp=2, pp=pp, dp=2, schedule=schedule, recompute=recompute)
+        assert estimate_memory(work, layout).total == max(rank_memory(work, layout, rank).total for rank in range(pp))
 
 
 def test_a_pipeline_of_equal_stages_has_the_textbook_bubble():

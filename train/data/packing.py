@@ -73,7 +73,7 @@ def _pack(
     assert corpus.targets is not None
     targets = np.add.reduceat(corpus.targets[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0], dtype=np.int64)
     shares = np.stack([(np.diff(bounds) - targets) / source_len, targets / seq_len], axis=1)
-    return fit_both(shares.clip(max=1)), targets.clip(max=seq_len), (shares > 1).any(1)
+    return fit_both(shares.clip(max=1)), targets.clip(max=seq_len), shares.max(1) > 1
 
 
 def _write(folder: Path, corpus: Corpus, examples: range, seq_len: int, source_len: int) -> None:
