@@ -82,9 +82,10 @@ def test_a_killed_rank_ends_the_job_with_its_cause(workspace):
 def test_a_rank_that_hangs_is_given_up(workspace):
     with running(*LAUNCHER, "parallel.dp=1", "parallel.pp=2", "parallel.timeout=8") as job:
         job.wait_for_step(3)
-        job.rank(1).suspend()
+        silent = job.rank(1)
+        silent.suspend()
         job.wait_for(lambda: "Rank 0 lost another rank" in job.output)
-        job.rank(1).resume()  # which spares the test the 30 seconds that torchrun gives it
+        silent.resume()  # which spares the test the 30 seconds that torchrun gives it
         assert job.end() == 1
 
 
