@@ -13,7 +13,7 @@ from .harness import Case, assemble, build_engine, microbatches, snapshot
 
 
 def flip_gradients(device, case, round_entries):
-    with mock.patch.dict(matrices.ROUND_ENTRIES, {device.type: round_entries}):
+    with mock.patch.dict(matrices.MUON_ROUND_ENTRIES, {device.type: round_entries}):
         engine = build_engine(device, case)
     engine.compute_gradients(microbatches(engine, case, 0))
     gradients = snapshot(each for shard in engine.model.shards for each in place(shard.pieces, shard.gradient))

@@ -37,7 +37,9 @@ def fused_and_exact(device, tokens, spread):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     own_hidden, own_weight = (nn.Parameter(tensor.chunk(ranks)[rank].clone()) for tensor in (hidden, weight))
     with LargestTensor() as largest:
-        loss = FusedHead(ModelSpec(vocab_size=VOCABULARY), own_weight, dist.group.WORLD, device)(own_hidden, targets)
+        loss = FusedHead(ModelSpec(vocab_size=VOCABULARY), own_weight, None, dist.group.WORLD, device)(
+            own_hidden, targets
+        )
         loss.backward()
     errors = [relative_error(loss.detach(), exact_loss.detach())]
     for ours, theirs in zip((own_hidden, own_weight), exact, strict=True):
