@@ -94,7 +94,9 @@ def _config(layout: Layout, dtype: torch.dtype, block: int, tuning: dict[str, An
         "zero_optimization": {
             "stage": layout.zero,
             "reduce_bucket_size": bucket,
+            "sub_group_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": 2 * bucket,
             "stage3_max_reuse_distance": 0,
             "offload_optimizer": {"device": "cpu" if layout.offload else "none"},
         },
@@ -107,9 +109,7 @@ def _config(layout: Layout, dtype: torch.dtype, block: int, tuning: dict[str, An
 
 def _materialise(deepspeed: Any, stage: Transformer, mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> None:
     """Under ZeRO-3 each module is partitioned before the next gets memory."""
-    for module in (
-        each for child in stage.children() for each in (child.children() if child is stage.blocks else [child])
-    ):
+    for module in (*(child for child in stage.children() if child is not stage.blocks), *stage.blocks.values()):
         if module is stage.head and stage.spec.tie_embeddings:
             module.weight = None  # pyright: ignore[reportAttributeAccessIssue, reportArgumentType]
         module.to(dtype).to_empty(device=mesh.device)
@@ -119,9 +119,8 @@ def _materialise(deepspeed: Any, stage: Transformer, mesh: Mesh, config: dict[st
     if config["zero_optimization"]["stage"] == 3:
         for block in stage.blocks.values():
             block.forward = partial(_without_holding_weights, block, block.forward)
-        deepspeed.utils.set_z3_leaf_modules(
-            stage, [Block, HeadTransform], raise_if_not_found=False
-        )  # gathered whole, with no hooks inside what is compiled
+        # These are gathered whole, with no hooks inside what is compiled.
+        deepspeed.utils.set_z3_leaf_modules(stage, [Block, HeadTransform], raise_if_not_found=False)
 
 
 def _without_holding_weights(block: nn.Module, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:

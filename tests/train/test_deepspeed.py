@@ -1,15 +1,23 @@
 """DeepSpeed through the command: its config file, and runs that change engine."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+from shardline.model.batch import Batch
 from shardline.model.errors import UserError
+from shardline.parallel.layout import Layout
+from shardline.parallel.mesh import Mesh
+from shardline.parallel.parallelize import parallelize
+from shardline.parallel.workload import Workload
 from shardline.train.deepspeed_config import SIZES
 
 from ..commands import column, train_here, train_on
 from ..launch.test_verify import verify_here
+from ..samples import LLAMA
 from .test_job import H100, job_for
 
 ENGINE = "parallel.engine=deepspeed", "optim=adamw", "parallel.deepspeed_config=ds_config.json"
@@ -73,6 +81,30 @@ def test_a_diverging_run_ends_as_on_the_other_engine(workspace, ranks, zero):
     ranks.close()
     settings = "parallel.engine=deepspeed", f"parallel.zero={zero}", "optim=adamw", "optim.lr=1e30", "train.steps=20"
     assert all("not finite for 5 steps" in each for each in train_on(ranks, 2, *settings, succeed=False))
+
+
+def _most_blocks_gathered(device):
+    spec = replace(LLAMA, layers=24, ffn_dim=2000)  # DeepSpeed keeps small weights whole
+    layout = Layout(dp=2, zero=3, engine="deepspeed", unit_entries=0)
+    work = Workload(spec, 8, 4, "fp32", device.type, compile=False)
+    model = parallelize(work, layout, Mesh(layout, device))
+    blocks, counts = list(model.pipeline.stages[0].blocks.values()), []
+    weights = [block.ffn.up.weight for block in blocks]
+
+    def count(*_):
+        counts.append(sum(weight.ds_status.name != "NOT_AVAILABLE" for weight in weights))
+
+    for block in blocks:
+        block.register_forward_pre_hook(count)
+    tokens = torch.zeros(1, 8, dtype=torch.long, device=device)
+    for _ in range(2):  # it prefetches once it has seen a pass
+        model.pipeline.forward_backward([Batch.of(tokens, tokens)] * 2)
+        model.end_step()
+    return max(counts)
+
+
+def test_stage_3_gathers_only_a_few_blocks_at_a_time(run_on):
+    assert max(run_on(2, _most_blocks_gathered, fresh=True)) <= 4
 
 
 def test_the_file_fills_in_the_layout_and_tunes_the_engine(workspace):
