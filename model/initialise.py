@@ -21,7 +21,9 @@ def initialise(weights: Placed, spec: ModelSpec, seed: int) -> None:
 
 def _fill(piece: Piece, values: Tensor, spec: ModelSpec, seed: int) -> None:
     if len(piece.shape) == 1:
-        values.fill_(0.0 if piece.name.endswith(".bias") else 1.0)
+        # T5 shrinks its head's input, for an embedding that starts far larger than ours. The last norm makes up for it.
+        gain = math.sqrt(spec.dim) if spec.scale_head and piece.name == "norm.weight" else 1.0
+        values.fill_(0.0 if piece.name.endswith(".bias") else gain)
         return
     # As in GPT-2, what writes to the residual stream starts smaller, so that the stream does not grow with depth.
     residual = piece.name.endswith((".out.weight", ".down.weight"))

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardline.model.batch import Batch
 from shardline.model.generate import Decoder, generate
+from shardline.model.initialise import initialise
 from shardline.model.parameters import placed_weights
 from shardline.model.sampling import Sampling
 from shardline.model.transformer import Transformer
@@ -108,3 +109,12 @@ def test_generation_encodes_once_and_gives_the_uncached_tokens(spec):
 @pytest.mark.parametrize("spec", [ORIGINAL, SPEECH, T5, BERT, replace(T5, qk_norm=True, qkv_bias=True)])
 def test_parameters_are_counted(spec):
     assert sum(parameter.numel() for parameter in Transformer(spec).parameters()) == spec.parameter_count
+
+
+def test_a_scaled_head_starts_with_the_logits_of_an_unscaled_one():
+    logits = []
+    for scale_head in (True, False):
+        model = Transformer(replace(T5, scale_head=scale_head))
+        initialise(placed_weights(model), model.spec, seed=0)
+        logits.append(model.logits(batch_for(T5, 0)).detach())
+    assert relative_error(*logits) < 1e-5
