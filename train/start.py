@@ -58,9 +58,11 @@ def job_with_data(config: Config, origin: Origin | None, world: World, progress:
     layout = world.layout(config)
     if config.train.compile and world.device.type == "cpu":
         team.each(check_cpu_compiler)
-    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer_for(config, origin), config.model))
+    in_turn = team.one_per_machine_first if config.data.tokenizer == "bpe" else team.all_at_once  # that one is trained
+    tokenizer = in_turn(lambda: tokenizer_for(config, origin))
+    data = team.one_per_machine_first(lambda: load_data(config.data, tokenizer, config.model))
     require_same_contents(team, data.contents)
-    tokens, epoch = data.tokenizer.size, len(data.training)
+    tokens, epoch = tokenizer.size, len(data.training)
     return team.from_leader(lambda: make_job(config, layout, world.hardware, tokens, epoch, progress)), data
 
 

@@ -40,11 +40,18 @@ class Team:
 
     def one_per_machine_first(self, work: Callable[[], T]) -> T:
         """This rank's own result, for work that fills a cache: the others then find it done."""
+        first = os.environ.get("LOCAL_RANK", "0") == "0"
+        [result] = self._own(work, first) + self._own(work, not first)
+        return result
+
+    def all_at_once(self, work: Callable[[], T]) -> T:
+        """This rank's own result."""
+        return self._own(work, True)[0]
+
+    def _own(self, work: Callable[[], T], takes_part: bool) -> list[T]:
         results: list[T] = []
-        for first_turn in (True, False):
-            mine = first_turn == (os.environ.get("LOCAL_RANK", "0") == "0")
-            self.each(lambda mine=mine: results.append(work()) if mine else None)
-        return results[0]
+        self.each(lambda: results.append(work()) if takes_part else None)
+        return results
 
     def meet(self) -> None:
         self.each(lambda: None)
