@@ -33,14 +33,11 @@ def ours(family: str, args: argparse.Namespace, folder: Path) -> tuple[float, in
     ]
     settings += [f"train.device={args.device}", f"train.precision={args.precision}", "checkpoint.enabled=false"]
     _run("-m", "shardline.launch", "train", *data, *settings, f"data.cache_dir={folder}/cache")
-    metrics, places = (
-        read_metrics(folder / family / "metrics.jsonl"),
-        ROWS * (SEQ_LEN + args.source_len * (family == "t5")),
-    )
+    metrics = read_metrics(folder / family / "metrics.jsonl")
+    places = ROWS * (SEQ_LEN + args.source_len * (family == "t5"))
     targets = (metrics[-1]["tokens"] - metrics[UNTIMED_STEPS - 1]["tokens"]) / args.steps
-    return targets * statistics.median(step["tokens_per_s"] for step in metrics[UNTIMED_STEPS:]) / places, round(
-        targets
-    )
+    steps_per_s = statistics.median(step["tokens_per_s"] for step in metrics[UNTIMED_STEPS:]) / places
+    return targets * steps_per_s, round(targets)
 
 
 def theirs(family: str, settings: str, targets: int, args: argparse.Namespace) -> float:

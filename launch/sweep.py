@@ -1,6 +1,7 @@
 """Gives each job of a --multirun sweep a folder of its own."""
 
 import sys
+from pathlib import Path
 from urllib.parse import quote
 
 from hydra.core.hydra_config import HydraConfig
@@ -8,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 
 
-def job_dir(run_dir: str) -> str:
+def job_dir(run_dir: Path) -> Path:
     """In a sweep, a subfolder named after the swept values: a sweep that grows still resumes the jobs that it had."""
     hydra = HydraConfig.get()
     if hydra.mode != RunMode.MULTIRUN:
@@ -19,4 +20,4 @@ def job_dir(run_dir: str) -> str:
     swept = {override.key_or_group for override in map(parse, typed) if override.is_sweep_override()}
     own = [override for override in map(parse, hydra.overrides.task) if override.key_or_group in swept - {"run.dir"}]
     names = (f"{override.key_or_group}-{override.value()}" for override in own)
-    return "/".join([run_dir, *(quote(name, safe="") for name in names)])
+    return run_dir.joinpath(*(quote(name, safe="") for name in names))

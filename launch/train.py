@@ -1,12 +1,11 @@
 """`shardline train`: check what can be checked here, then start the ranks."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from ..conf.schema import Config
 from ..train.checkpoint.store import newest_readable
 from ..train.data.locate import training_sources
-from ..train.folder import default_run_dir
+from ..train.folder import run_dir_of
 from ..train.origin import origin_of_training
 from ..train.planning import with_planned_layout
 from .sweep import job_dir
@@ -14,8 +13,8 @@ from .torchrun import ranks_for, start_ranks
 
 
 def run(given: Config) -> int:
-    run_dir = job_dir(given.run.dir or default_run_dir(given))
-    config, _ = origin_of_training(given, newest_readable(Path(run_dir).expanduser()))
+    run_dir = job_dir(run_dir_of(given))
+    config, _ = origin_of_training(given, newest_readable(run_dir))
     training_sources(config.data)
     config = with_planned_layout(config)
-    return start_ranks("shardline.train", replace(config, run=replace(config.run, dir=run_dir)), ranks_for(config))
+    return start_ranks("shardline.train", replace(config, run=replace(config.run, dir=str(run_dir))), ranks_for(config))

@@ -52,9 +52,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         # The public varlen_attn wraps this kernel, but in torch 2.11 it does not take grouped heads.
         flash = torch.ops.aten._flash_attention_forward
         band = {"window_size_left": window - 1, "window_size_right": 0} if window < seq_len else {}
-        return flash(q, k, v, _offsets(q, mask), _offsets(k, keys), seq_len, keys.seq_len, 0.0, causal, False, **band)[
-            0
-        ]
+        bounds = _offsets(q, mask), _offsets(k, keys), seq_len, keys.seq_len
+        return flash(q, k, v, *bounds, 0.0, causal, False, **band)[0]
 
     allowed = _owners(q, mask)[..., None] == _owners(k, keys)[..., None, :]
     if causal:

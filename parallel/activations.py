@@ -31,10 +31,8 @@ class Activations:
                 working += _saved_per_row(work, layout, stack, "none") - saved
             self.working = max(self.working, working * per_value * bool(count))
             if layout.defers_weight_gradients:  # which keeps each matrix's input and its output's gradient
-                products = 4 * spec.dim + 2 * share.q + 2 * share.kv + share.up + share.ffn
-                products = (
-                    products + 2 * (spec.dim + share.q) * stack.cross
-                ) * stack.length + 2 * share.kv * stack.source
+                per_token = 2 * (spec.dim + share.q) * (1 + stack.cross) + 2 * (spec.dim + share.kv)
+                products = (per_token + share.up + share.ffn) * stack.length + 2 * share.kv * stack.source
                 self.block_products += products * per_value * count / blocks
         self.one_pass = self.block * sum(counts) + hidden
         self.in_flight = self.one_pass * max(_blocks_in_flight(layout, pp_rank, counts, passes) / blocks, 1)
@@ -55,9 +53,8 @@ class Activations:
 def message_buffers(work: Workload, layout: Layout, pp_rank: int) -> float:
     """A schedule has one for each message that it receives in a round. Looping ones keep those that they send too."""
     ends = 2 * layout.stages // layout.pp - (pp_rank == 0) - (pp_rank == layout.pp - 1)
-    messages = (
-        ends * layout.microbatches_per_round(layout.microbatches(work.batch_size)) * (1 + (layout.schedule in LOOPING))
-    )
+    passes = layout.microbatches_per_round(layout.microbatches(work.batch_size))
+    messages = ends * passes * (1 + (layout.schedule in LOOPING))
     return messages * work.rows(layout) * work.row_tokens * work.spec.dim / layout.tp * work.itemsize
 
 

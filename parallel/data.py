@@ -38,14 +38,8 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     rest = filter(None, (*blocks[stage.encoder_blocks :], stage.norm, stage.transform))
     runs = [*_runs_of(encoder, layout.unit_entries), *_runs_of(rest, layout.unit_entries)]
     # The gradients of what comes before the blocks are complete only when the whole backward pass is.
-    early = (
-        stage.front_end,
-        stage.positions,
-        stage.token_types,
-        stage.embedding_norm,
-        stage.relative,
-        stage.encoder_relative,
-    )
+    early = stage.front_end, stage.positions, stage.token_types, stage.embedding_norm
+    early += stage.relative, stage.encoder_relative
     for modules in (*([module] for module in (*tables, *early) if module and _entries([module])), *runs):
         fully_shard(modules, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
     fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False)

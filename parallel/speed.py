@@ -57,10 +57,8 @@ def estimate_time(work: Workload, layout: Layout, device: Device) -> StepTime:
     deferrable = list(accumulate((passes[rank].deferrable for rank in ranks), initial=0))
 
     def step_time(rank: int) -> StepTime:
-        own, (update, exchange) = (
-            passes[ranks[rank]],
-            rates.state(*ranks[rank], passes[ranks[rank]].compute, microbatches),
-        )
+        own = passes[ranks[rank]]
+        update, exchange = rates.state(*ranks[rank], own.compute, microbatches)
         # A rank idles while the first microbatch comes to it and the last goes back, and while it waits for later ranks
         # with nothing else to do. A third of a pass is its forward half, which no schedule can put off.
         before, after = times[rank], times[-1] - times[rank + 1]

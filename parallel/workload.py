@@ -68,9 +68,8 @@ class Workload:
 
     @cached_property
     def flops_per_token(self) -> int:
-        return (
-            sum(stack.blocks * self.block_flops(stack) for stack in self.stacks) + self.head_flops
-        ) // self.row_tokens
+        blocks = sum(stack.blocks * self.block_flops(stack) for stack in self.stacks)
+        return (blocks + self.head_flops) // self.row_tokens
 
     def rows(self, layout: Layout) -> float:
         """Of a microbatch, that a rank sees in attention's projections, the FFN and the head."""

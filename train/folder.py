@@ -24,7 +24,11 @@ DECIDING = ("model.", "optim.", "data.", "train.")
 NOT_DECIDING = ("data.cache_dir", "train.micro_batch_size", "train.compile", "train.device", "train.stop_at")
 
 
-def default_run_dir(config: Config) -> str:
+def run_dir_of(config: Config) -> Path:
+    return Path(config.run.dir or _default_run_dir(config)).expanduser()
+
+
+def _default_run_dir(config: Config) -> str:
     """Named after the settings that decide the result, so that the same command finds its own run again.
 
     Those left at their defaults do not count, so that a new setting in a later version renames no run.

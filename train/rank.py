@@ -3,7 +3,6 @@
 import signal
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from ..conf.schema import Config
 from ..model.errors import UserError
@@ -23,7 +22,7 @@ def run(config: Config) -> int:
     with joining(config) as world, ExitStack() as until_the_end:
         team = world.team
         # The leader's settings count, because those such as ${now:...} resolve differently on each rank.
-        run_dir = team.from_leader(lambda: Path(config.run.dir or folder.default_run_dir(config)).expanduser())
+        run_dir = team.from_leader(lambda: folder.run_dir_of(config))
         team.from_leader(lambda: until_the_end.enter_context(folder.locked(run_dir)))
         try:
             return _train(*set_up(replace(config, run=replace(config.run, dir=str(run_dir))), world), world)

@@ -72,11 +72,8 @@ def main() -> None:
     model, optimizer = accelerator.prepare(model, optimizer)
     assert accelerator.num_processes == 2
 
-    tokenizer, make = (
-        transformers.AutoTokenizer.from_pretrained(job["model"]),
-        pair_batches if family == "t5" else masked_batches,
-    )
-    seconds, targets = [], []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    make, speeds = pair_batches if family == "t5" else masked_batches, []
     for batch in list(make(job, tokenizer, accelerator.process_index)):
         batch, began = {key: value.to(accelerator.device) for key, value in batch.items()}, time.perf_counter()
         accelerator.backward(model(**batch).loss)
@@ -84,14 +81,10 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         count = accelerator.reduce((batch["labels"] != -100).sum()).item()
-        seconds.append(time.perf_counter() - began)
-        targets.append(count if family == "t5" else job["targets"])  # both sides mask equal shares of equal rows
+        targets = count if family == "t5" else job["targets"]  # both sides mask equal shares of equal rows
+        speeds.append(targets / (time.perf_counter() - began))
     if accelerator.is_main_process:
-        print(
-            statistics.median(
-                count / took for count, took in list(zip(targets, seconds, strict=True))[job["untimed"] :]
-            )
-        )
+        print(statistics.median(speeds[job["untimed"] :]))
     accelerator.end_training()
 
 

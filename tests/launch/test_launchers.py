@@ -83,3 +83,13 @@ def test_the_slurm_script_requeues_itself_only_at_its_time_limit(workspace, monk
     subprocess.run([*command, f"train.stop_at={stop}"], env=environment, check=True)
     assert Path("asked").read_text() == "requeue 7\n" and not Path("ran").exists()
     assert column("run", "step") == list(range(1, stop + 1))
+
+
+def test_a_time_limit_before_the_first_step_does_not_ask_for_a_requeue(workspace):
+    slow = "import time, shardline.train.data.prepare as p; p.write_corpus = lambda *_: time.sleep(90)\n"
+    Path("slow.py").write_text(slow + "import runpy; runpy.run_module('shardline.train', run_name='__main__')")
+    with running("slow.py", *ENDLESS, python=[sys.executable], env=os.environ | {"SLURM_PROCID": "0"}) as job:
+        job.wait_for(lambda: "Tokenising" in job.output)
+        job.process.send_signal(signal.SIGUSR1)
+        assert job.end() == 1
+    assert "Slurm's time limit came before the first step" in job.output

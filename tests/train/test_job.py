@@ -3,7 +3,7 @@ import pytest
 from shardline.parallel.layout import Layout
 from shardline.parallel.memory import estimate_memory
 from shardline.parallel.workload import Workload
-from shardline.train.folder import default_run_dir
+from shardline.train.folder import run_dir_of
 from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
 
@@ -48,7 +48,7 @@ def test_given_weights_are_fine_tuned_gently_with_adamw():
 
 
 def test_the_default_run_dir_keeps_its_name_from_version_to_version():
-    assert default_run_dir(compose("data.path=books", "train.steps=1000")) == "runs/4x128-a0d21e89d9"
+    assert str(run_dir_of(compose("data.path=books", "train.steps=1000"))) == "runs/4x128-a0d21e89d9"
 
 
 @pytest.mark.parametrize(
@@ -67,16 +67,16 @@ def test_the_memory_estimate_is_near_peaks_measured_on_a_gpu(model, seq_len, bat
 
 @pytest.mark.parametrize("override", ["optim.lr=0.1", "model.layers=5", "train.seed=1", "data.path=x", "train.steps=9"])
 def test_settings_that_decide_the_result_change_the_default_run_dir(override):
-    assert default_run_dir(compose(override)) != default_run_dir(compose())
+    assert run_dir_of(compose(override)) != run_dir_of(compose())
 
 
 def test_so_do_the_weights_that_a_run_starts_from():
     names = set()
     for override in ("checkpoint.step=1", "checkpoint.step=2", "train.seed=0", "model.sliding_window=null"):
-        in_process(lambda config: names.add(default_run_dir(config)), "train.init_from=a", override)
+        in_process(lambda config: names.add(run_dir_of(config)), "train.init_from=a", override)
     assert len(names) == 4
 
 
 @pytest.mark.parametrize("override", ["parallel.tp=2", "train.stop_at=5", "train.compile=false", "wandb.project=x"])
 def test_others_do_not(override):
-    assert default_run_dir(compose(override)) == default_run_dir(compose())
+    assert run_dir_of(compose(override)) == run_dir_of(compose())

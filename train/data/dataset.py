@@ -66,9 +66,8 @@ def _named_tokenizer(config: DataConfig) -> Tokenizer:
 def load_data(config: DataConfig, tokenizer: Tokenizer, spec: ModelSpec) -> Data:
     """Prepares whatever the cache lacks."""
     cache, sources, objective = Cache(config.cache_dir), training_sources(config), objective_of(spec, config, tokenizer)
-    given = _validation_rows(
-        config, tokenizer, spec
-    )  # first: it is small, and its mistakes should not wait for the rest
+    # First: it is small, and its mistakes should not wait for the rest.
+    given = _validation_rows(config, tokenizer, spec)
     parts: dict[str, list[Rows]] = {}
     for label, source in sources.items():
         corpus = prepare(label, source, tokenizer, cache, reader_of(spec))

@@ -35,9 +35,7 @@ class Loader:
         def read(first: int) -> Microbatches:
             wanted = np.arange(first, first + batch_size)
             numbers = np.where(wanted < draws.stop, rows.drawn(wanted, seed), NO_ROW)
-            seeds = np.stack(
-                [wanted, np.ones_like(wanted), np.full_like(wanted, seed)], axis=1
-            )  # none is a validation's
+            seeds = np.array([(draw, 1, seed) for draw in wanted])  # the 1 keeps them apart from validation's
             batches = map(rows.batch, self._own(numbers), self._own(seeds))
             return Microbatches.of(list(batches), self.device)
 
