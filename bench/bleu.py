@@ -19,7 +19,7 @@ from shardline.train.origin import origin_of_inference
 def score(given: Config) -> None:
     (first, decoder), (config, _) = load(given), origin_of_inference(given)
     paths = config.data.val_path, config.data.val_target_path
-    sources, references = ([line.strip() for line in DataFile(Path(path or "")).lines()] for path in paths)
+    sources, references = (list(DataFile(Path(path or "")).counted_lines()) for path in paths)
     translations = []
     for source in sources:
         asked = replace(config, generate=replace(config.generate, prompt=source, temperature=0))

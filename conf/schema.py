@@ -86,6 +86,11 @@ class DataConfig(SourceConfig):
         if self.mix and self.val_path is None and (self.names_fields or self.per_line or self.delimiter or self.config):
             raise UserError("Each source in data.mix says how it is read, as in {path: a.txt, per_line: true}.")
 
+    @property
+    def source_places(self) -> int:
+        """In an encoder's row."""
+        return self.source_len or self.seq_len
+
 
 @dataclass
 class ParallelConfig:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ..conf.inherit import stated
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.precision import COMPUTE_DTYPES
@@ -19,8 +20,10 @@ def run(given: Config) -> None:
     require_nothing_to_lose(folder, origin.identity)
     spec = replace(config.model, max_positions=config.model.max_positions or context_of(config, origin))
     tokenizer = tokenizer_for(config, origin)
-    if spec.encoder_layers and spec.decoder_start is None:
-        spec = replace(spec, decoder_start=tokenizer.eos)
+    if spec.encoder_layers:
+        spec = replace(spec, decoder_start=spec.first_input(tokenizer.eos))
+    if "dropout" not in stated("model"):
+        spec = replace(spec, dropout=origin.spec.dropout)
     dtype = COMPUTE_DTYPES[config.export.dtype] if config.export.dtype else None
     export(folder, origin.identity, spec, origin.checked_weights(Team()), tokenizer, dtype)
     print(f"Exported {origin.label} to {folder}")

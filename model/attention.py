@@ -48,7 +48,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         return attend_on_cpu(q, k, v, seq_len, window, documents)
     if bias is None and documents is None and keys.documents is None and window == seq_len:
         return _attend_rows(q, k, v, mask, added=None)
-    if bias is None and q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256:
+    # With rows of one token, the kernel would take every document to have one, and some are empty.
+    suits_flash = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and seq_len > 1
+    if bias is None and q.is_cuda and suits_flash:
         # The public varlen_attn wraps this kernel, but in torch 2.11 it does not take grouped heads.
         flash = torch.ops.aten._flash_attention_forward
         band = {"window_size_left": window - 1, "window_size_right": 0} if window < seq_len else {}

@@ -130,6 +130,10 @@ class ModelSpec:
     def is_decoder_only(self) -> bool:
         return self.causal and not self.encoder_layers
 
+    def first_input(self, eos: int) -> int:
+        """Of a decoder behind an encoder."""
+        return eos if self.decoder_start is None else self.decoder_start
+
     def block_matrices(self, cross: bool = False) -> list[tuple[int, int]]:
         attention = (*self.qkv_widths.values(), self.heads * self.head_dim) * (1 + cross)
         return [(width, self.dim) for width in (*attention, *self.up_widths.values(), self.ffn_dim)]

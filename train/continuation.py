@@ -31,7 +31,7 @@ class Continuation:
             raise UserError("generate.prompt or generate.system is not UTF-8 text.")
         if spec.encoder_layers:
             self.source = _source(tokenizer, config)
-            self.prompt = [tokenizer.eos if spec.decoder_start is None else spec.decoder_start]
+            self.prompt = [spec.first_input(tokenizer.eos)]
             self.settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, context))
         elif settings.chat:
             chat, turns = Chat(tokenizer), {"system": settings.system, "user": settings.prompt}
@@ -80,7 +80,9 @@ class Continuation:
         yield text[shown:]
 
     def _text(self) -> str:
-        return self.tokenizer.decode(self.lead_in + self.tokens).removeprefix(self.tokenizer.decode(self.lead_in))
+        sentinels = self.source is not None and self.tokenizer.parse_special_tokens  # they mark T5's spans
+        text = self.tokenizer.decode(self.lead_in + self.tokens, sentinels)
+        return text.removeprefix(self.tokenizer.decode(self.lead_in))
 
 
 def _source(tokenizer: Tokenizer, config: Config) -> torch.Tensor:
@@ -88,8 +90,10 @@ def _source(tokenizer: Tokenizer, config: Config) -> torch.Tensor:
     if settings.chat:
         raise UserError("generate.chat is for decoder-only models. This one's encoder reads generate.prompt as it is.")
     if settings.features is None:
-        ids = tokenizer.encode([config.data.prompt_prefix + settings.prompt])[0].tolist()
-        return torch.tensor([*tokenizer.start, *ids, tokenizer.eos])
+        [ids] = tokenizer.encode([config.data.prompt_prefix + settings.prompt])
+        return torch.from_numpy(np.concatenate(tokenizer.framed(ids), dtype=np.int64))
+    if settings.prompt:
+        raise UserError("This model's encoder reads generate.features, and no generate.prompt. Leave that out.")
     try:
         frames = np.load(Path(settings.features).expanduser(), allow_pickle=False).astype(np.float32)
     except (OSError, ValueError, EOFError, AttributeError) as error:

@@ -16,6 +16,7 @@ from .agreement import require_same_contents
 from .data.dataset import load_validation
 from .data.loader import Loader
 from .data.mixture import Mixture
+from .data.rows import ExampleRows
 from .engine import evaluate
 from .hardware import inference_precision
 from .job import check_memory, degrees, make_job
@@ -75,8 +76,9 @@ def _summary(config: Config, origin: Origin, rows: Mixture) -> str:
         f"Evaluating {origin.label} in {config.train.precision}, on {len(rows):,} rows of {data.seq_len} from "
         f"{given or 'the held-out end of the training data'}"
     ]
-    if cut := sum(source.cut for source in rows.sources):
-        lines.append(f"{cut:,} examples are cut to fit data.seq_len={data.seq_len}")
+    packings = [source.packing for source in rows.sources if isinstance(source, ExampleRows)]
+    if cut := sum(packing.cut for packing in packings):
+        lines.append(f"{cut:,} examples are cut to fit {packings[0].room}")
     if data.seq_len > context:
         lines.append(f"The rows are longer than the {context:,} tokens that the model was trained on")
     return "\n".join(lines)

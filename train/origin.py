@@ -19,7 +19,7 @@ ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "
 FIELDS = {"text_field", "prompt_field", "response_field", "messages_field"}
 VALIDATION = {"val_path", "val_target_path", "val_split"}
 REPLACED_TOGETHER = {
-    frozenset(FIELDS): FIELDS,
+    frozenset(FIELDS): FIELDS | {"target_path"},
     frozenset(VALIDATION): VALIDATION,
     frozenset({"path", "mix"}): {"path", "mix", "config", "split", "target_path"} | VALIDATION,
 }

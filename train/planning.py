@@ -25,7 +25,7 @@ def workload_of(config: Config, precision: str, device_type: str) -> Workload:
         device_type,
         config.optimizer,
         train.compile,
-        source_len=(data.source_len or data.seq_len) if spec.encoder_layers else 0,
+        source_len=data.source_places if spec.encoder_layers else 0,
         scored_share=1 if spec.causal else data.mask_rate,
     )
 

@@ -46,7 +46,7 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
         require_same_run(own, job.config, data.fingerprints)
     weights = own.weights() if own else origin.checked_weights(team) if origin else None
     team.from_leader(lambda: _clear_up(run_dir, damaged))
-    context = max(config.data.seq_len, config.data.source_len or 0, context_of(config, origin) if origin else 0)
+    context = max(config.data.seq_len, config.data.source_places, context_of(config, origin) if origin else 0)
     unrecorded = team.from_leader(lambda: _unrecorded(run_dir, own)) if own else None
     run_id, description = own.identity if own else uuid.uuid4().hex, _about_start(job, own, origin and origin.label)
     return job, data, Start(run_id, progress, weights, context, description, unrecorded)

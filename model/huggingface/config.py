@@ -183,6 +183,7 @@ def _config_as(family: str, spec: ModelSpec) -> dict[str, Any]:
     config = {"model_type": family, "architectures": [ARCHITECTURES[family]], key: nearest}
     config |= {theirs: getattr(spec, ours) for ours, theirs in KEYS.get(family, LLAMA_KEYS).items()}
     if family == "gpt2":
+        config |= {"bos_token_id": None, "eos_token_id": None}  # GPT-2's own may lie outside the vocabulary
         return config | {"embd_pdrop": spec.dropout, "resid_pdrop": spec.dropout, "attn_pdrop": 0.0}
     if family == "t5":
         return config | {

@@ -103,6 +103,14 @@ def their_tensors(spec: ModelSpec) -> dict[str, TheirTensor]:
     return tensors
 
 
+def exported_tensors(spec: ModelSpec) -> dict[str, TheirTensor]:
+    """An untied BERT has its head's bias under two names, and transformers 4 and 5 each compute with another."""
+    tensors, bias = their_tensors(spec), BERT_HEAD["head.bias"]
+    if bias in tensors and not spec.tie_embeddings:
+        tensors |= dict.fromkeys(COPIES[bias], tensors[bias])
+    return tensors
+
+
 def _their_name(spec: ModelSpec, name: str) -> str:
     family, words = spec.family or "", name.split(".")
     theirs = {"gpt2": GPT2_WORDS, "bert": BERT_WORDS, "t5": T5_WORDS}.get(family, LLAMA_WORDS)

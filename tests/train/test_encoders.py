@@ -10,10 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from shardline.launch import export, generate, plan
-from shardline.model.batch import NO_TARGET
+from shardline.model.batch import NO_TARGET, Batch
+from shardline.model.errors import UserError
+from shardline.model.parameters import placed_weights
+from shardline.model.transformer import Transformer
 from shardline.parallel.layout import Layout
+from shardline.train import evaluate
+from shardline.train.checkpoint.store import open_checkpoint
 from shardline.train.data.dataset import load_data, make_tokenizer
 from shardline.train.data.loader import Loader
 
@@ -22,6 +28,7 @@ from ..launch.test_verify import verify_here
 
 EOS, MASK = 256, 257
 PAIRS = "data.path=source.txt", "data.target_path=target.txt"
+VALIDATION = "data.val_path=source.txt", "data.val_target_path=target.txt"
 ORIGINAL = "model=transformer_base", "model.encoder_layers=2", "model.heads=4", "model.dropout=0"
 FAMILIES = {
     "original": (*ORIGINAL, *PAIRS, "data.source_len=48"),
@@ -88,15 +95,14 @@ def test_each_pair_is_in_one_row_whole_or_cut_at_its_ends(pairs):
     with open("source.txt", "a") as sources, open("target.txt", "a") as targets:
         sources.write("s" * 99 + "\nshort\n")
         targets.write("short\n" + "t" * 99 + "\n")
-    validation = "data.val_path=source.txt", "data.val_target_path=target.txt"
-    rows = data_of(*ORIGINAL, *PAIRS, *validation, "data.seq_len=24", "data.source_len=40").training
+    rows = data_of(*ORIGINAL, *PAIRS, *VALIDATION, "data.seq_len=24", "data.source_len=40").training
     expected = [[[*text.encode(), EOS], [EOS, *text.upper().encode()], [*text.upper().encode(), EOS]] for text in pairs]
     expected += [
         [[*b"s" * 39, EOS], [EOS, *b"short"], [*b"short", EOS]],
         [[*b"short", EOS], [EOS, *b"t" * 23], [*b"t" * 24]],
     ]
     assert sorted(pairs_in(rows)) == sorted(expected)
-    assert rows.sources[0].cut == 2 and sum(len(pair[2]) for pair in expected) > 0.95 * 24 * len(rows)
+    assert rows.sources[0].packing.cut == 2 and sum(len(pair[2]) for pair in expected) > 0.95 * 24 * len(rows)
 
 
 def test_two_files_read_like_a_table_however_they_were_saved(pairs):
@@ -110,6 +116,78 @@ def test_two_files_read_like_a_table_however_they_were_saved(pairs):
     found = [data_of(*ORIGINAL, *source, "data.prompt_prefix=say: ") for source in sources]
     assert found[0].fingerprints == found[1].fingerprints == found[2].fingerprints
     assert all(bytes(pair[0][:5]) == b"say: " for pair in pairs_in(found[0].validation))
+
+
+def test_a_stray_carriage_return_shifts_no_pair(workspace):
+    Path("source.txt").write_bytes(b"a\rb\nc\nd\n")
+    Path("target.txt").write_bytes(b"A\nC\nD\rE\n")
+    found = pairs_in(data_of(*ORIGINAL, *PAIRS, *VALIDATION).training)
+    texts = {bytes(source[:-1]): bytes(target[:-1]) for source, _, target in found}
+    assert texts == {b"a\rb": b"A", b"c": b"C", b"d": b"D\rE"}
+    Path("source.txt").write_bytes(b"a\rc\rd\r")
+    with pytest.raises(UserError, match=r"source\.txt ends its lines with a lone CR"):
+        data_of(*ORIGINAL, *PAIRS)
+
+
+@pytest.mark.parametrize("file", ["nested.jsonl", "nested.parquet"])
+def test_a_dotted_field_reaches_into_an_object(pairs, file):
+    rows = [{"id": 1, "translation": {"en": text, "de": text.upper()}} for text in pairs]
+    pq.write_table(pa.Table.from_pylist(rows), "nested.parquet")
+    Path("nested.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    fields = "data.prompt_field=translation.en", "data.response_field=translation.de"
+    assert data_of(*ORIGINAL, f"data.path={file}", *fields).fingerprints == data_of(*ORIGINAL, *PAIRS).fingerprints
+
+
+def test_the_prefix_reaches_every_source_or_is_refused(pairs):
+    prefix = "data.prompt_prefix=say: "
+    plain = data_of(*ORIGINAL, *PAIRS, prefix)
+    prepared = f"data.path={plain.training.sources[0].corpus.folder}"
+    for source in ("data.mix=[{path:source.txt,target_path:target.txt}]", prepared):
+        assert data_of(*ORIGINAL, source, prefix).fingerprints == plain.fingerprints
+    with pytest.raises(UserError, match=r"prepared with data\.prompt_prefix='say: '"):
+        data_of(*ORIGINAL, prepared)
+
+
+def test_unknown_tokens_are_counted(workspace, tokenizer_folder):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, unk_token="<unknown>")
+    tokenizer.save_pretrained("tokenizer")
+    Path("source.txt").write_text("w3 what\nw4\n")
+    Path("target.txt").write_text("w5\nwho why w6\n")
+    assert "; 3 tokens stand for text" in data_of(*ORIGINAL, *PAIRS, "data.tokenizer=tokenizer").describe()[0][2]
+
+
+def test_a_run_on_two_files_is_evaluated_on_a_table(pairs, capsys):
+    train_here(*FAMILIES["original"], *VALIDATION, "run.dir=run", "eval.max_rows=1000")
+    Path("table.jsonl").write_text("".join(json.dumps({"q": text, "a": text.upper()}) + "\n" for text in pairs))
+    table = "data.val_path=table.jsonl", "data.prompt_field=q", "data.response_field=a"
+    found = json.loads(printed_by(evaluate, capsys, "run.dir=run", *table).splitlines()[-1])
+    assert found["val_loss"] == pytest.approx(column("run", "val_loss")[-1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family, loader, rate, options",
+    [
+        ("t5", AutoModelForSeq2SeqLM, "dropout_rate", ()),
+        ("bert", AutoModelForMaskedLM, "hidden_dropout_prob", ("data.tokenizer=bpe", "model.tie_embeddings=false")),
+    ],
+)
+def test_an_export_from_scratch_reads_text_as_in_training(pairs, family, loader, rate, options):
+    train_here(*FAMILIES[family], *options, "model.dropout=0.2", "run.dir=run")
+    in_process(export.run, "run.dir=run", "export.dir=out")
+    theirs, report = loader.from_pretrained("out", output_loading_info=True)
+    assert not report["missing_keys"] and getattr(theirs.config, rate) == 0.2
+
+    run = open_checkpoint("run.dir", "run", None)
+    tokenizer, ours = run.tokenizer(), Transformer(run.spec).eval()
+    run.weights().load(placed_weights(ours))
+    batch = Batch.of(torch.tensor([[*tokenizer.encode(["bad"])[0].tolist(), tokenizer.eos]]))
+    inputs = dict(AutoTokenizer.from_pretrained("out")(["bad", "a longer text"], padding=True, return_tensors="pt"))
+    if family == "t5":
+        batch = Batch.of(torch.tensor([[EOS, 66]]))._replace(source=batch)
+        inputs["decoder_input_ids"] = batch.tokens.repeat(2, 1)
+    with torch.no_grad():
+        expected = ours.logits(batch)[0]
+        assert (theirs(**inputs).logits[0, : len(expected)] - expected).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("file", ["speech.parquet", "speech.jsonl"])
@@ -176,6 +254,7 @@ def test_masks_depend_on_the_draw_and_not_on_the_layout(workspace):
         ((*FRAMES, "data.path=ragged.jsonl"), r"line 1: 'audio' is .* equally many finite numbers"),
         ((*FRAMES, "data.path=wide.jsonl"), r"frames of 4 features, and model\.features=3"),
         ((*FRAMES[-2:], "data.path=wide.jsonl"), r"frames of 4 features, and model\.features=0"),
+        ((*FAMILIES["original"], "data.val_path=text.txt"), r"data\.val_path=text\.txt: .*data\.val_target_path"),
         ((*FAMILIES["bert"], *PAIRS), "learns from plain text"),
         ((*FAMILIES["bert"], "eval.sample=true"), r"writes no eval\.sample"),
         (("data.source_len=9",), r"is for a model with model\.encoder_layers"),

@@ -69,7 +69,7 @@ def _run_identity(config: Config) -> dict[str, Any]:
     data = config.data
     return {
         "data.seq_len": data.seq_len,
-        "data.source_len": data.source_len,
+        "data.source_len": data.source_places if config.model.encoder_layers else None,
         "data.mask_documents": data.mask_documents,
         "holding data out (no data.val_path)": data.val_path is None and data.val_split is None,
         "train.seed": config.train.seed,

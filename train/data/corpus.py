@@ -44,10 +44,12 @@ class Summary:
     has_replies: bool = False
     for_encoder: bool = False  # each prompt is a source, which ends in an EOS and has no chat template
     features: int = 0
+    prompt_prefix: str = ""
     documents: int = 0
     tokens: int = 0
     targets: int = 0
     skipped: int = 0
+    unknown: int = 0  # tokens
     fingerprint: str = ""  # of the tokens, ends and targets, however they were made and stored
 
 
@@ -70,6 +72,12 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         return load_kept(self.folder / "tokenizer")
 
+    def require_prefix(self, prefix: str) -> None:
+        """Or validation and `generate` would use another one than training."""
+        own = self.summary.prompt_prefix
+        if self.summary.has_replies and prefix != own:
+            raise UserError(f"it was prepared with data.prompt_prefix={own!r}. Set that, or prepare it again.")
+
     def start_of(self, document: int) -> int:
         return int(self.ends[document - 1]) if document else 0
 
@@ -82,9 +90,9 @@ def map_array(file: Path, dtype: str, length: int | tuple[int, int]) -> np.ndarr
     return np.asarray(np.memmap(file, dtype, "r", shape=length))  # a plain array is quicker to slice
 
 
-def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer, reader: Reader) -> None:
+def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer, reader: Reader, prefix: str) -> None:
     summary = Summary("<u2" if tokenizer.size <= 2**16 else "<u4", tokenizer.fingerprint, tokenizer.chat_template)
-    summary.for_encoder, summary.features = reader
+    (summary.for_encoder, summary.features), summary.prompt_prefix = reader, prefix
     hashes = {name: xxhash.xxh3_64() for name in ["tokens", "ends", "targets"] + ["frames"] * bool(reader.features)}
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in hashes}
@@ -99,6 +107,8 @@ def write_corpus(folder: Path, stream: Iterable[Encoded], tokenizer: Tokenizer, 
             summary.tokens += len(tokens)
             summary.targets += len(tokens) - len(ends) if targets is None else int(targets.sum())
             summary.skipped += skipped
+            if tokenizer.unknown is not None:
+                summary.unknown += int(((tokens[targets] if reader.features else tokens) == tokenizer.unknown).sum())
     if not summary.targets:
         raise UserError("it holds nothing to learn: every file or row is empty, or a conversation with no reply.")
     summary.fingerprint = xxhash.xxh3_64_hexdigest(b"".join(each.digest() for each in hashes.values()))

@@ -12,7 +12,7 @@ from .cache import Cache
 from .corpus import Corpus
 from .locate import training_sources, validation_source
 from .mixture import Mixture
-from .objectives import Rows, objective_of, reader_of
+from .objectives import MaskedTokens, Rows, objective_of, reader_of
 from .prepare import prepare
 from .rows import ExampleRows, held_out_from
 from .templates import find_template
@@ -40,7 +40,8 @@ class Data:
 
     def describe(self) -> list[tuple[str, Corpus, str]]:
         """Each source's label, corpus and counts."""
-        return [(label, parts[0].corpus, _counts(parts)) for label, parts in self.by_source.items()]
+        masking = isinstance(self.training.objective, MaskedTokens)
+        return [(label, parts[0].corpus, _counts(parts, masking)) for label, parts in self.by_source.items()]
 
 
 def make_tokenizer(config: DataConfig, inherited: Tokenizer | None = None, masking: bool = False) -> Tokenizer:
@@ -96,17 +97,20 @@ def _validation_rows(config: DataConfig, tokenizer: Tokenizer, spec: ModelSpec) 
         return {label: [objective_of(spec, config, tokenizer).rows(corpus, cache, 0, len(corpus.tokens))]}
 
 
-def _counts(parts: list[Rows]) -> str:
+def _counts(parts: list[Rows], masking: bool) -> str:
     """The counts of one corpus, given all the rows that it makes."""
     summary, seq_len = parts[0].corpus.summary, parts[0].seq_len
-    counts = f"{summary.documents:,} documents, {summary.tokens:,} tokens, {summary.targets:,} target tokens"
+    counts = f"{summary.documents:,} documents, {summary.tokens:,} tokens"
+    if not masking:
+        counts += f", {summary.targets:,} target tokens"
+    if summary.unknown:
+        counts += f"; {summary.unknown:,} tokens stand for text that the tokenizer does not know"
     if summary.skipped:
         counts += f"; {summary.skipped:,} empty ones skipped"
     if packings := [rows.packing for rows in parts if isinstance(rows, ExampleRows)]:
         filled = sum(packing.filled for packing in packings) / (seq_len * sum(map(len, parts)))
-        room = "a row" if summary.for_encoder else f"data.seq_len={seq_len}"
         cut = sum(packing.cut for packing in packings)
-        counts += f"; {cut:,} examples cut to fit {room}; rows {filled:.1%} full"
+        counts += f"; {cut:,} examples cut to fit {packings[0].room}; rows {filled:.1%} full"
         if summary.for_encoder:
             counts += f"; {summary.tokens / summary.targets - 1:.2f} source tokens to a target token"
     return counts

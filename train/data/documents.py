@@ -38,8 +38,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 def fields_of(source: SourceConfig) -> list[str]:
     """Every one that may be read."""
-    named = [source.text_field, source.prompt_field, source.response_field, source.messages_field]
-    return list(dict.fromkeys([*filter(None, named), "messages", "prompt", "completion", "tools"]))
+    named = [*filter(None, (source.text_field, source.prompt_field, source.response_field, source.messages_field))]
+    outer = [name.partition(".")[0] for name in named]
+    return list(dict.fromkeys([*named, *outer, "messages", "prompt", "completion", "tools"]))
 
 
 def documents_in(
@@ -149,6 +150,9 @@ def _plain(value: Any) -> Any:
 
 
 def _get(row: dict[str, Any], field: str) -> Any:
+    outer, dot, inner = field.partition(".")
+    if field not in row and dot and isinstance(row.get(outer), dict):
+        return _get(row[outer], inner)
     if field not in row:
         raise UserError(
             f"there is no field {field!r}. The fields are: {_names(row)}. Name the one to read with data.text_field, "

@@ -30,7 +30,6 @@ Item = str | Passage | Pair | Conversation | None
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, reader: Reader) -> None:
         self.tokenizer, self.reader = tokenizer, reader
-        self.start, self.eos = np.array(tokenizer.start, np.uint32), np.array([tokenizer.eos], np.uint32)
 
     @cached_property
     def chat(self) -> Chat:
@@ -47,11 +46,11 @@ class Encoder:
             ends = np.cumsum([len(each) for each in tokens])
             return Encoded(np.concatenate(tokens), ends, np.concatenate(targets), len(batch) - len(items))
 
-        parts, ends, length = [self.eos[:0]], [], 0
+        parts, ends, length = [np.empty(0, np.uint32)], [], 0
         texts = [item if type(item) is str else item.text for item in items]
         for item, ids in zip(items, self.tokenizer.encode(texts), strict=True):
             _, repeated, first, last = (item, 0, True, True) if type(item) is str else item
-            for part in self._framed(ids[repeated:], first, last):
+            for part in self.tokenizer.framed(ids[repeated:], first, last):
                 parts.append(part)
                 length += len(part)
             if last:
@@ -64,16 +63,16 @@ class Encoder:
             if not isinstance(pair, Pair):
                 raise UserError(
                     "a model with an encoder learns from sources and targets. Name their fields with data.prompt_field "
-                    "and data.response_field, or a file of targets with data.target_path."
+                    "and data.response_field, or a file of targets with data.target_path or data.val_target_path."
                 )
             _require_features(pair, features)
         if features:
             sources = [np.zeros(len(pair.prompt), np.uint32) for pair in pairs]
         else:
             encoded = self.tokenizer.encode([pair.prompt for pair in pairs])
-            sources = [np.concatenate(self._framed(ids, first=True, last=True)) for ids in encoded]
+            sources = [np.concatenate(self.tokenizer.framed(ids)) for ids in encoded]
         encoded = self.tokenizer.encode([pair.response for pair in pairs])
-        targets = [np.concatenate(self._framed(ids, first=False, last=True)) for ids in encoded]
+        targets = [np.concatenate(self.tokenizer.framed(ids, first=False)) for ids in encoded]
 
         parts = [part for both in zip(sources, targets, strict=True) for part in both]
         lengths, frames = np.array(list(map(len, parts))), None
@@ -82,13 +81,6 @@ class Encoder:
             frames = np.zeros((len(is_target), features), "<f4")
             frames[~is_target] = np.concatenate([pair.prompt for pair in pairs])
         return Encoded(np.concatenate(parts), lengths.cumsum()[1::2], is_target, skipped, frames)
-
-    def _framed(self, ids: np.ndarray, first: bool, last: bool) -> list[np.ndarray]:
-        """With one BOS if it is the `first` of its document, and one EOS if the `last`."""
-        if self.tokenizer.parse_special_tokens:
-            first = first and not np.array_equal(ids[: len(self.start)], self.start)
-            last = last and not np.array_equal(ids[-1:], self.eos)
-        return [self.start] * first + [ids] + [self.eos] * last
 
     def _example(self, item: Pair | Conversation) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(item, Pair):
@@ -103,8 +95,8 @@ class Encoder:
         # Behind a newline, because SentencePiece would put a space before the response, as at the start of a text.
         apart = np.array_equal(response[: len(newline)], newline)
         response = response[len(newline) :] if apart else self.tokenizer.encode([item.response])[0]
-        prompt = np.concatenate(self._framed(prompt, first=True, last=False))
-        tokens = np.concatenate([prompt, *self._framed(response, first=False, last=True)])
+        prompt = np.concatenate(self.tokenizer.framed(prompt, last=False))
+        tokens = np.concatenate([prompt, *self.tokenizer.framed(response, first=False)])
         return tokens, np.arange(len(tokens)) >= len(prompt)
 
 

@@ -11,7 +11,7 @@ from ...conf.schema import DataConfig, SourceConfig
 from ...model.errors import UserError, blaming
 from ..folder import holds_run
 from .cache import reading
-from .corpus import is_prepared
+from .corpus import Corpus, is_prepared
 from .readers import DataFile
 from .sources import AlignedFiles, Files, HubFiles, Opened, PythonDocs, data_files, files_of_split
 
@@ -22,7 +22,8 @@ def training_sources(config: DataConfig) -> dict[str, Opened]:
     """By the setting that names each, and without the files that validate."""
     validation = validation_source(config)
     if config.mix:
-        named = {f"data.mix[{index}].path={each.path}": each for index, each in enumerate(config.mix)}
+        mix = (replace(each, prompt_prefix=each.prompt_prefix or config.prompt_prefix) for each in config.mix)
+        named = {f"data.mix[{index}].path={each.path}": each for index, each in enumerate(mix)}
     elif config.path is not None:
         has_splits = config.val_split and config.val_path in (None, config.path)
         named = {f"data.path={config.path}": replace(config, split=config.split or ("train" if has_splits else None))}
@@ -86,6 +87,8 @@ def _open(label: str, settings: SourceConfig, default_split: str, cache_dir: str
                 raise UserError(f"{label} and its targets must be two text files, and {file} is none.")
         return AlignedFiles(data_files(files), settings)
     if matches == [given] and is_prepared(given):
+        with blaming(label):
+            Corpus(given).require_prefix(settings.prompt_prefix)
         return given
     with blaming(label):
         if _may_have_splits(path) and (settings.config or settings.split or not matches):

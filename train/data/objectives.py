@@ -35,8 +35,7 @@ class Objective(Protocol):
 
 def objective_of(spec: ModelSpec, config: DataConfig, tokenizer: Tokenizer) -> Objective:
     if spec.encoder_layers:
-        start = tokenizer.eos if spec.decoder_start is None else spec.decoder_start
-        return Targets(config.seq_len, config.source_len or config.seq_len, spec.features, start)
+        return Targets(config.seq_len, config.source_places, spec.features, spec.first_input(tokenizer.eos))
     return NextTokens(config.seq_len) if spec.causal else MaskedTokens(config.seq_len, config.mask_rate, tokenizer)
 
 

@@ -21,6 +21,7 @@ class Packing:
         folder = cache.entry(name, lambda folder: _write(folder, corpus, examples, seq_len, source_len))
         counts = json.loads((folder / "counts.json").read_text())
         self.cut: int = counts["cut"]  # examples that are longer than a row
+        self.room = f"data.source_len={source_len} or " * bool(source_len) + f"data.seq_len={seq_len}"
         self.filled: int = counts["filled"]  # places in the rows that are not padding
         self.members = map_array(folder / "members.bin", "<i8", len(examples))
         self.ends = map_array(folder / "ends.bin", "<i8", counts["rows"])

@@ -25,7 +25,7 @@ def prepare(label: str, source: Opened, tokenizer: Tokenizer, cache: Cache, read
         def write(folder: Path) -> None:
             print(f"Tokenising {label}", flush=True)
             stream = _showing_progress(encode(source.documents(cache), tokenizer, reader), source)
-            write_corpus(folder, stream, tokenizer, reader)
+            write_corpus(folder, stream, tokenizer, reader, source.settings.prompt_prefix)
 
         key = FORMAT, source.identity(cache), tokenizer.rules(), tokenizer.parse_special_tokens, reader
         corpus = Corpus(cache.entry(cache.recall(key) or digest(key, tokenizer.chat_template), write))

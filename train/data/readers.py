@@ -66,11 +66,18 @@ class DataFile:
             return TABLES[self.format](self, source)
         return enumerate(({source.text_field: line.removesuffix("\n")} for line in self.lines()), 1)
 
-    def lines(self) -> Iterator[str]:
-        for number, line in enumerate(self._text(lambda file: file.readline(MAX_ROW_CHARACTERS)), 1):
+    def lines(self, newline: str | None = None) -> Iterator[str]:
+        for number, line in enumerate(self._text(lambda file: file.readline(MAX_ROW_CHARACTERS), newline), 1):
             if len(line) == MAX_ROW_CHARACTERS:
                 raise UserError(f"{self.place(number)} is over the limit of {len(line):,} characters for a row.")
             yield line
+
+    def counted_lines(self) -> Iterator[str]:
+        """As `wc -l` counts them, without their ends. A stray carriage return must not shift all that follow."""
+        for number, line in enumerate(self.lines(newline="\n"), 1):
+            if number == 1 and "\r" in line.strip() and not line.endswith("\n"):
+                raise UserError(f"{self.path} ends its lines with a lone CR. Save it with LF or CRLF.")
+            yield line.rstrip("\r\n")
 
     def blocks(self) -> Iterator[str]:
         return self._text(lambda file: file.read(BLOCK))
@@ -79,10 +86,10 @@ class DataFile:
         """A long line comes in several parts."""
         return self._text(lambda file: file.readline(BLOCK))
 
-    def _text(self, read: Callable[[IO[str]], str]) -> Iterator[str]:
+    def _text(self, read: Callable[[IO[str]], str], newline: str | None = None) -> Iterator[str]:
         try:
             with self.open() as stream:
-                yield from iter(partial(read, io.TextIOWrapper(stream, "utf-8-sig")), "")
+                yield from iter(partial(read, io.TextIOWrapper(stream, "utf-8-sig", newline=newline)), "")
         except UnicodeDecodeError as error:
             raise UserError(f"{self.place(self._undecodable_line())} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -209,7 +216,7 @@ def _columns(file: DataFile, source: SourceConfig) -> Rows:
             if file.format == ".parquet":
                 table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
                 names = table.schema_arrow.names
-                batches = table.iter_batches(256, columns=fields_of(source), use_threads=False)
+                batches = table.iter_batches(256, columns=list({*names} & {*fields_of(source)}), use_threads=False)
             elif stream.peek(6).startswith(b"ARROW1"):  # Arrow's two layouts share one extension
                 table = ipc.open_file(stream)
                 names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))

@@ -36,7 +36,6 @@ class TextRows:
     start: int
     stop: int
     seq_len: int
-    cut = 0  # examples that did not fit
 
     def __len__(self) -> int:
         return math.ceil((self.stop - self.start - 1) / self.seq_len)
@@ -63,10 +62,6 @@ class ExampleRows:
 
     def __len__(self) -> int:
         return len(self.packing.ends)
-
-    @property
-    def cut(self) -> int:
-        return self.packing.cut
 
     def read(self, numbers: np.ndarray, masked: bool) -> Grid:
         grid = Grid.empty(len(numbers), self.seq_len)

@@ -23,6 +23,8 @@ ABOUT_A_DATA_SET = re.compile(
 
 
 class Source(Protocol):
+    settings: SourceConfig
+
     def identity(self, cache: Cache) -> Any:
         """Changes whenever the documents may have."""
         ...
@@ -75,8 +77,8 @@ class AlignedFiles(Files):
     def documents(self, cache: Cache) -> Iterator[Document | None]:
         (sources, targets), before = map(DataFile, self.paths), stamps(self.paths)
         self._progress = 0, max(before[0][1], 1), sources
-        for number, lines in enumerate(zip_longest(sources.lines(), targets.lines()), 1):
-            source, target = ((line or "").removesuffix("\n") for line in lines)
+        for number, lines in enumerate(zip_longest(sources.counted_lines(), targets.counted_lines()), 1):
+            source, target = (line or "" for line in lines)
             if None in lines and (source + target).strip():
                 longer, shorter = (sources, targets) if lines[0] else (targets, sources)
                 raise UserError(f"{longer.place(number)} has no counterpart: {shorter.path} has fewer lines.")
@@ -122,6 +124,8 @@ class HubFiles:
 
 class PythonDocs:
     """Real text that needs no download: this Python's help topics and the top level of its standard library."""
+
+    settings = SourceConfig()
 
     def identity(self, cache: Cache) -> Any:
         return digest(*self.documents(cache))

@@ -24,6 +24,7 @@ class Tokenizer(ABC):
     fingerprint: str  # of the vocabulary, which gives weights their meaning
     generation: dict[str, Any]  # the generation config that came with it
     mask: int | None = None  # what hides a token from an encoder
+    unknown: int | None = None  # what stands for text that the vocabulary lacks
     chat_template: str | None = None
     parse_special_tokens = False  # otherwise "<|endoftext|>" in a user's text is text like any other
 
@@ -32,7 +33,8 @@ class Tokenizer(ABC):
         """Adds no BOS or EOS."""
 
     @abstractmethod
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int], special: bool = False) -> str:
+        """Special tokens are left out, unless asked for."""
 
     @abstractmethod
     def rules(self) -> str:
@@ -42,6 +44,18 @@ class Tokenizer(ABC):
     @abstractmethod
     def huggingface(self) -> Any:
         """As a tokenizer of transformers, which takes seconds to import."""
+
+    def framed(self, ids: np.ndarray, first: bool = True, last: bool = True) -> list[np.ndarray]:
+        """With one BOS if it is the `first` part of its document, and one EOS if the `last`."""
+        start, eos = self._frame
+        if self.parse_special_tokens:
+            first = first and not np.array_equal(ids[: len(start)], start)
+            last = last and not np.array_equal(ids[-1:], eos)
+        return [start] * first + [ids] + [eos] * last
+
+    @cached_property
+    def _frame(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.start, np.uint32), np.array([self.eos], np.uint32)
 
     def files(self) -> dict[str, bytes]:
         """Those of a folder that AutoTokenizer loads."""
@@ -81,7 +95,7 @@ class ByteTokenizer(Tokenizer):
             return _encode(self.huggingface.backend_tokenizer, texts)
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], special: bool = False) -> str:
         return bytes(token for token in ids if token != self.eos).decode(errors="replace")
 
     def rules(self) -> str:
@@ -113,6 +127,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.fingerprint = xxhash.xxh3_64_hexdigest(json.dumps([self.eos, vocabulary]).encode())
         sample = self._backend.encode("a")
         self.start = sample.ids[: [*sample.sequence_ids, 0].index(0)]
+        self.unknown = None if loaded.unk_token_id in (eos, *self.start) else loaded.unk_token_id
         templates = loaded.chat_template
         self.chat_template = templates.get("default") if isinstance(templates, dict) else templates
 
@@ -136,8 +151,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend.encode_special_tokens = not self.parse_special_tokens
         return _encode(self._backend, texts)
 
-    def decode(self, ids: list[int]) -> str:
-        return self._backend.decode(ids)
+    def decode(self, ids: list[int], special: bool = False) -> str:
+        return self._backend.decode(ids, skip_special_tokens=not special)
 
     def rules(self) -> str:
         # The post-processor only adds `start`, and transformers spells it anew with each save.
