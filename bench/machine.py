@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CPU_CORES = 2
-DATASHEET_BF16_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense, SXM
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,17 @@ def confine(device: str) -> None:
 def measure(device: str, precision: str) -> Machine:
     """Runs in a child, so that this process holds neither GPU memory nor a resident set that runs would inherit."""
     command = [sys.executable, "-m", "bench.machine", device, precision]
-    name, flops = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    datasheet = next((peak for gpu, peak in DATASHEET_BF16_FLOPS.items() if gpu in name), None)
-    return Machine(name, flops, datasheet)
+    return Machine(*json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
 
 
 def _cpuinfo() -> str:
     return Path("/proc/cpuinfo").read_text()
 
 
-def _time_matmul(device: str, precision: str) -> tuple[str, float]:
+def _time_matmul(device: str, precision: str) -> tuple[str, float, float | None]:
     import torch
+
+    from shardline.train.hardware import published_flops
 
     size, repeats = (8192, 10) if device == "cuda" else (2048, 1)
     a, b, out = torch.randn(3, size, size, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
@@ -57,7 +56,8 @@ def _time_matmul(device: str, precision: str) -> tuple[str, float]:
         torch.get_device_module(device).synchronize()
         seconds.append((time.perf_counter() - start) / repeats)
     cpu = "".join(re.findall(r"model name\s*: (.*)", _cpuinfo())[:1]) or "CPU"
-    return torch.cuda.get_device_name() if device == "cuda" else cpu, 2 * size**3 / min(seconds)
+    name = torch.cuda.get_device_name() if device == "cuda" else cpu
+    return name, 2 * size**3 / min(seconds), published_flops(name)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Bench:
             "zero=3: the peak tensor bytes on a rank that each added parameter costs, and the deeper model's peak MiB"
         )
         deep = replace(WIDE, layers=2 * WIDE.layers)
-        added = (deep.layers - WIDE.layers) * (WIDE.block_flops // 6 - WIDE.seq_len * WIDE.dim)
+        added = deep.work.spec.parameter_count - WIDE.work.spec.parameter_count
         for engine in self.args.engines:
             for ranks in (1, 2, 4):
                 options = "parallel.zero=3", f"parallel.engine={engine}", "train.micro_batch_size=1"

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from shardline.model.spec import ModelSpec
+from shardline.parallel.workload import Workload
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -57,19 +60,10 @@ class Shape:
         return self.rows * self.seq_len
 
     @property
-    def block_flops(self) -> int:
-        """Per token, forward and backward. Causal attention counts at half."""
-        kv_dim = self.dim // self.heads * self.kv_heads
-        weights = self.dim * (2 * self.dim + 2 * kv_dim + (3 if self.is_llama else 2) * self.ffn_dim)
-        return 6 * weights + 6 * self.seq_len * self.dim
-
-    @property
-    def head_flops(self) -> int:
-        return 6 * self.dim * self.vocab_size
-
-    @property
-    def flops_per_token(self) -> int:
-        return self.layers * self.block_flops + self.head_flops
+    def work(self) -> Workload:
+        """For counting FLOPs."""
+        sizes = {name: getattr(self, name) for name in ("dim", "layers", "heads", "kv_heads", "ffn_dim", "vocab_size")}
+        return Workload(ModelSpec(**sizes, activation="swiglu" if self.is_llama else "gelu"), self.seq_len, self.rows)
 
 
 def _cpu_candidates(rows: int) -> Candidates:

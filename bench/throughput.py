@@ -106,7 +106,7 @@ def fill_row(blank: Row, job: Job, outcome: Outcome) -> Row:
         tokens_per_s=statistics.median(speeds),
         step_tokens_per_s=speeds,
         losses=[step["loss"] for step in outcome.metrics],
-        flops_per_rank=statistics.median(speeds) * job.shape.flops_per_token / job.layout.ranks,
+        flops_per_rank=statistics.median(speeds) * job.shape.work.flops_per_token / job.layout.ranks,
         tensor_bytes=outcome.tensor_bytes,
         resident_bytes=outcome.resident_bytes,
     )

@@ -30,8 +30,12 @@ class Preset:
 
 PRESETS = {
     "cpu": Preset(
+        Shape(dim=192, layers=4, heads=4, kv_heads=2, ffn_dim=512, vocab_size=2048, seq_len=256, rows=16),
+        layout="dp2", steps=400, val_rows=128, first_lr={"adamw": 2e-3, "muon": 1.2e-2},
+    ),
+    "small": Preset(
         Shape(dim=128, layers=4, heads=4, kv_heads=2, ffn_dim=384, vocab_size=1024, seq_len=128, rows=16),
-        layout="dp2", steps=300, val_rows=256, first_lr={"adamw": 3e-3, "muon": 2.4e-2},
+        layout="dp2", steps=600, val_rows=256, first_lr={"adamw": 3e-3, "muon": 2.4e-2},
     ),
     "cuda": Preset(
         Shape(dim=512, layers=8, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=8192, seq_len=1024, rows=32),
@@ -127,7 +131,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.time_to_loss", description=__doc__)
     add_shared_arguments(parser, output="time_to_loss.json")
     parser.add_argument("--corpus", type=Path, help="text file or folder; default: Python's manual and sources")
-    parser.add_argument("--steps", type=int, help="of the baseline; default: the device's preset")
+    parser.add_argument("--preset", choices=PRESETS, help="default: the device's")
+    parser.add_argument("--steps", type=int, help="of the baseline; default: the preset's")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--contenders", nargs="*", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     return parser.parse_args()
@@ -165,7 +170,7 @@ def compete(args: argparse.Namespace, preset: Preset, race: Race) -> list[dict[s
 def main() -> None:
     args = parse_arguments()
     machine.confine(args.device)
-    preset = PRESETS[args.device]
+    preset = PRESETS[args.preset or args.device]
     shape, layout, steps = preset.shape, LAYOUTS[preset.layout], args.steps or preset.steps
     with tempfile.TemporaryDirectory() as data:
         train_tokens = (round(LENGTHS[-1] * steps) + 1) * shape.tokens_per_step

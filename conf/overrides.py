@@ -46,7 +46,7 @@ def explain(error: BaseException) -> str:
         choices = f" Choose from: {listing(error.options)}." if error.options else ""
         return f"There is no config named {error.missing_cfg_file}.{choices}"
     if "No match in the defaults list" in str(error):
-        return "This config fixes its model and optimizer. Override single keys, such as model.layers or optim.name."
+        return "This config fixes its groups. Override single keys, such as model.layers, optim.name or parallel.tp."
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
     if not isinstance(cause, OmegaConfBaseException):
         return str(error)

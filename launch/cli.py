@@ -1,7 +1,12 @@
 """Picks the command. Nothing heavy is imported until it is known, so that --help answers at once."""
 
 import argparse
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..train.process import discard_output, exit_code
 
 COMMANDS = {
     "train": "train a model, starting as many ranks as the layout needs",
@@ -12,6 +17,7 @@ COMMANDS = {
     "plan": "predict memory and speed, and rank the layouts of cluster.gpus devices of type cluster.gpu",
     "verify": "check that a layout computes what one process does",
 }
+ONLY_PRINT = ("generate", "plan")  # so nothing is left undone if they are cut short
 
 
 def main() -> None:
@@ -28,4 +34,18 @@ def main() -> None:
 
     from ..conf.entry import lazily, run_command
 
-    run_command(lazily(f"shardline.launch.{command}"))
+    code = 0 if command in ONLY_PRINT else exit_code(signal.SIGPIPE)
+    with _while_someone_reads(code):  # once for Hydra's own output, and once inside, where Hydra would report it
+        run_command(_while_someone_reads(code)(lazily(f"shardline.launch.{command}")))
+
+
+@contextmanager
+def _while_someone_reads(code: int) -> Iterator[None]:
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        discard_output()
+        sys.exit(code)

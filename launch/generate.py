@@ -13,18 +13,14 @@ from ..parallel.precision import COMPUTE_DTYPES
 from ..train import hardware
 from ..train.continuation import Continuation, printable
 from ..train.origin import context_of, origin_of_inference, tokenizer_for
-from ..train.process import discard_output
 from ..train.team import Team
 
 
 def run(given: Config) -> None:
     continuation, decoder = load(given)
-    try:
-        for text in continuation.stream(decoder):
-            print(printable(text), end="", flush=True)
-        print(flush=True)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        discard_output()
+    for text in continuation.stream(decoder):
+        print(printable(text), end="", flush=True)
+    print(flush=True)
     if continuation.has_forgotten:
         context = continuation.context
         print(

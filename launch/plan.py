@@ -8,7 +8,6 @@ from ..model.errors import UserError
 from ..parallel.planner import Planner, Prediction
 from ..parallel.stages import blocks_per_stage
 from ..train.planning import overrides_of, planner_for, why_no_layout
-from ..train.process import discard_output
 
 TOKENS_PER_PARAMETER = 20  # the budget, where the config gives none: what Chinchilla found best for its compute
 GIB = 2**30
@@ -19,13 +18,6 @@ TITLES = [
 
 
 def run(config: Config) -> None:
-    try:
-        _plan(config)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        discard_output()
-
-
-def _plan(config: Config) -> None:
     if config.fine_tuning:
         from ..train.origin import origin_of_training
 
@@ -55,7 +47,7 @@ def _plan(config: Config) -> None:
 
 def _token_budget(config: Config, planner: Planner) -> int:
     train, work = config.train, planner.work
-    by_steps = (train.steps or 0) * work.batch_size * work.row_tokens
+    by_steps = (train.steps or 0) * work.step_tokens
     return int(train.tokens or by_steps or TOKENS_PER_PARAMETER * work.spec.parameter_count)
 
 

@@ -10,7 +10,7 @@ from hydra.types import RunMode
 
 
 def job_dir(run_dir: Path) -> Path:
-    """In a sweep, a subfolder named after the swept values: a sweep that grows still resumes the jobs that it had."""
+    """In a sweep, a subfolder named after the swept values: one that gains values resumes the jobs that it had."""
     hydra = HydraConfig.get()
     if hydra.mode != RunMode.MULTIRUN:
         return run_dir

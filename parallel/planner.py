@@ -50,7 +50,7 @@ class Planner:
 
     def predict(self, layout: Layout) -> Prediction:
         work, time = self.work, estimate_time(self.work, layout, self.device)
-        speed = work.batch_size * work.row_tokens / time.total
+        speed = work.step_tokens / time.total
         mfu = speed * work.flops_per_token / (layout.ranks * self.device.flops(work.precision))
         return Prediction(layout, estimate_memory(work, layout), time, speed, mfu)
 

@@ -106,8 +106,8 @@ def _check_state(layout: Layout, optimizer: str) -> None:
         raise UserError(f"parallel.engine=deepspeed has no {feature}. Leave that out, or set parallel.engine=torch.")
     if optimizer == "muon":
         raise UserError(
-            "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set optim=adamw, or "
-            "parallel.engine=torch."
+            "parallel.engine=deepspeed cannot run Muon, which is the default from scratch. Set "
+            "parallel.engine=torch, or begin a run with optim=adamw."
         )
 
 

@@ -58,6 +58,10 @@ class Workload:
     def row_tokens(self) -> int:
         return self.seq_len + self.source_len
 
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.row_tokens
+
     def block_flops(self, stack: Stack) -> int:
         """Per row, forward and backward, without recomputation."""
         return self.spec.matmul_flops(stack) + self.spec.attention_flops(stack)

@@ -3,13 +3,14 @@
 import json
 import math
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import track
 
 from ..conf.schema import Config
-from ..model.errors import UserError
+from ..model.errors import UserError, blaming
 from ..parallel.mesh import Mesh
 from ..parallel.parallelize import parallelize
 from .agreement import require_same_contents
@@ -17,6 +18,7 @@ from .data.dataset import load_validation
 from .data.loader import Loader
 from .data.mixture import Mixture
 from .data.rows import ExampleRows
+from .data.tokenizer import Tokenizer
 from .engine import evaluate
 from .hardware import inference_precision
 from .job import check_memory, degrees, make_job
@@ -43,7 +45,7 @@ def run(given: Config) -> None:
         team = world.team
         config, origin = team.from_leader(lambda: settle(given, team.size))
         layout, tokenizer = world.layout(config), tokenizer_for(config, origin)
-        rows = team.one_per_machine_first(lambda: load_validation(config.data, tokenizer, config.model))
+        rows = team.one_per_machine_first(lambda: _rows(config, tokenizer, origin))
         contents = " ".join(source.corpus.summary.fingerprint for source in rows.sources)
         require_same_contents(team, {"The validation data": contents})
         precision = inference_precision(config.train.precision, world.hardware)
@@ -67,6 +69,13 @@ def run(given: Config) -> None:
             raise UserError(f"The loss is {loss}: the weights of {origin.label} are broken.")
         if leader:
             print(json.dumps({"val_loss": loss, "perplexity": math.exp(loss), "tokens": targets}), flush=True)
+
+
+def _rows(config: Config, tokenizer: Tokenizer, origin: Origin) -> Mixture:
+    data, own = config.data, None if isinstance(origin, Pretrained) else origin.config.data
+    inherited = own and (own.path, own.mix, own.val_path) == (data.path, data.mix, data.val_path)
+    with blaming(f"{origin.label} names its data as seen from where it was trained") if inherited else nullcontext():
+        return load_validation(data, tokenizer, config.model)
 
 
 def _summary(config: Config, origin: Origin, rows: Mixture) -> str:

@@ -91,13 +91,15 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 
+def published_flops(device_name: str) -> float | None:
+    return next((flops for name, flops in PUBLISHED_FLOPS.items() if name in device_name), None)
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the published rate where we know it, else that of a matmul timed now."""
     on_gpu = device.type == "cuda"
-    if on_gpu and dtype == torch.bfloat16:
-        for name, flops in PUBLISHED_FLOPS.items():
-            if name in torch.cuda.get_device_name(device):
-                return flops
+    if on_gpu and dtype == torch.bfloat16 and (published := published_flops(torch.cuda.get_device_name(device))):
+        return published
     size = 4096 if on_gpu else 512
     matrix = torch.rand(size, size, device=device, dtype=dtype)
     (matrix @ matrix)[0, 0].item()  # the first call sets the library up

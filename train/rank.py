@@ -47,6 +47,8 @@ def _train(job: Job, data: Data, start: Start, world: World) -> int:
             if stopped_by:
                 saved = "and saved. The same command goes on" if job.config.checkpoint.enabled else "and saved nothing"
                 report.say(f"Stopped by {signal.Signals(stopped_by).name} after step {trainer.progress.step}, {saved}.")
+            elif job.last_step < job.steps:
+                report.say(f"Stopped at train.stop_at={job.last_step}, of {job.steps} steps. The run is in {job.dir}")
             else:
                 report.say(f"Done at step {trainer.progress.step}. The run is in {job.dir}")
             if leader and not stopped_by:

@@ -97,7 +97,7 @@ class Trainer:
             rows=min(before.rows + batch_size, self.job.rows),
             tokens=before.tokens + totals.targets,
         )
-        tokens_per_s = batch_size * work.row_tokens / seconds
+        tokens_per_s = (self.progress.rows - before.rows) * work.row_tokens / seconds
         return Metrics(
             step=self.progress.step,
             loss=totals.loss,

@@ -1,6 +1,7 @@
 """A transformers model with its loss, optimizers and schedule, as accelerate and DeepSpeed train it."""
 
 import math
+from unittest import mock
 
 import torch
 import transformers
@@ -103,7 +104,16 @@ def build_optimizers(model: CausalLM, job: Job) -> list[torch.optim.Optimizer]:
     adamw = torch.optim.AdamW(groups, lr=job.lr, betas=BETAS, fused=True)
     if not by_muon:
         return [adamw]
-    return [adamw, torch.optim.Muon(by_muon, lr=job.lr, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")]
+    muon = torch.optim.Muon if job.precision == "bf16" else _MuonInFp32
+    return [adamw, muon(by_muon, lr=job.lr, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")]
+
+
+class _MuonInFp32(torch.optim.Muon):
+    """torch's orthogonalises in bf16, which a CPU without it emulates many times more slowly."""
+
+    def step(self, closure: None = None) -> None:
+        with mock.patch.object(Tensor, "bfloat16", Tensor.clone):
+            super().step(closure)
 
 
 def build_schedule(optimizer: torch.optim.Optimizer, job: Job) -> torch.optim.lr_scheduler.LRScheduler:

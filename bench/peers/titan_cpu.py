@@ -53,7 +53,7 @@ def model_spec(shape: Shape) -> ModelSpec:
 def balanced_stages(shape: Shape) -> list[list[str]]:
     """Two stages of equal FLOPs. Its default counts the head as one block, and so overloads the last stage."""
     blocks = [f"layers.{index}" for index in range(shape.layers)]
-    cut = round(shape.flops_per_token / 2 / shape.block_flops)
+    cut = round((shape.layers + shape.work.head_flops / shape.work.block_flops(*shape.work.stacks)) / 2)
     return [["tok_embeddings", *blocks[:cut]], [*blocks[cut:], "norm", "lm_head"]]
 
 

@@ -94,6 +94,16 @@ def test_t5_translates_as_in_transformers(workspace, download, capsys):
 
 
 @pytest.mark.hub
+def test_t5_fills_in_spans(workspace, download, capsys):
+    folder, prompt = download(REAL["t5"]), "The <extra_id_0> walks in <extra_id_1> park"
+    tokenizer = their_tokenizer(folder)
+    ids = theirs(folder).generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=5)[0, 1:]
+    settings = f"model.pretrained={folder}", "data.parse_special_tokens=true", "generate.max_new_tokens=5"
+    found = printed_by(generate, capsys, *settings, f"generate.prompt={prompt}</s>", "generate.temperature=0")
+    assert found == tokenizer.decode(ids) + "\n" and "<extra_id_1>" in found
+
+
+@pytest.mark.hub
 def test_t5_has_the_loss_of_transformers_on_packed_pairs(workspace, download, capsys):
     folder, targets = download(REAL["t5"]), ["Das Haus ist wunderbar.", "Zwei junge Männer stehen.", "Ein Hund rennt."]
     Path("en").write_text("\n".join(TEXTS), encoding="utf-8")

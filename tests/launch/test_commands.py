@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -49,7 +50,7 @@ def test_a_saved_config_reads_back_the_same(workspace):
     config = replace(config, wandb=replace(config.wandb, name=r"${oc.env:HOME} \${x} é: [1, 2]", project="007"))
     (workspace / "saved.yaml").write_text(to_yaml(config), encoding="utf-8")
     assert compose("--config-dir", workspace, "--config-name", "saved") == config
-    with pytest.raises(SystemExit, match="fixes its model and optimizer"):
+    with pytest.raises(SystemExit, match="fixes its groups"):
         compose("--config-dir", workspace, "--config-name", "saved", "optim=adamw")
 
 
@@ -84,6 +85,15 @@ def test_help_imports_nothing_heavy(arguments):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "train" in result.stdout
     assert not re.search(r"\| +(torch|numpy|wandb|transformers)\b", result.stderr)
+
+
+@pytest.mark.parametrize("arguments, code", [("plan cluster.gpu=h100", 0), ("train --help", 141)])
+def test_a_reader_that_has_gone_causes_no_traceback(arguments, code):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "shardline.launch", *arguments.split()]
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (code, "")
 
 
 def test_the_reference_lists_every_setting():

@@ -1,12 +1,17 @@
 import json
+import re
 import shutil
 import socket
+import time
+from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from shardline.train.report import dashboard
+from shardline.train import trainer
+from shardline.train.report import dashboard, display
 from shardline.train.report.metrics import MetricsFile
 
 from ..commands import SMALL, column, metrics, shardline, train_here
@@ -78,6 +83,16 @@ def test_what_a_run_leaves(workspace, capsys):
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("step 6/6", "loss", "tokens/s", "MFU", "GiB", "left"))
     assert "\x1b" not in printed
+
+
+def test_the_speed_and_the_time_left_count_the_places_that_were_trained(workspace, capsys, monkeypatch):
+    monkeypatch.setattr(display, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(trainer, "time", Mock(perf_counter=count(step=5).__next__, monotonic=time.monotonic))
+    Path("lines.txt").write_text(("a" * 31 + "\n") * 42)
+    pairs = (f"data.{key}=lines.txt" for key in ("path", "target_path", "val_path", "val_target_path"))
+    train_here(*pairs, "model.encoder_layers=1", "train.steps=null", "train.epochs=1", "run.dir=run")
+    assert column("run", "tokens_per_s") == [8 * 64 / 10] * 5 + [2 * 64 / 10]
+    assert re.search(r"step 3/6 .* 0:00:30 left", capsys.readouterr().out)
 
 
 def test_steps_that_a_killed_job_may_not_have_logged_are_logged_again(workspace):

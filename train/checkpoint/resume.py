@@ -71,7 +71,7 @@ def _run_identity(config: Config) -> dict[str, Any]:
         "data.seq_len": data.seq_len,
         "data.source_len": data.source_places if config.model.encoder_layers else None,
         "data.mask_documents": data.mask_documents,
-        "holding data out (no data.val_path)": data.val_path is None and data.val_split is None,
+        "data.val_path": "unset" if data.val_path is None and data.val_split is None else "given",
         "train.seed": config.train.seed,
         "train.init_from": config.train.init_from,
         "checkpoint.step": config.checkpoint.step,

@@ -121,7 +121,7 @@ def _matches(path: str) -> list[Path]:
 
 
 def _files_in(match: Path, cache: Path) -> Iterator[Path]:
-    """Without hidden files, or the folders that shardline writes."""
+    """Without hidden files, runs, or prepared data."""
     if match.is_file():
         yield match
     elif not match.is_dir():

@@ -77,7 +77,7 @@ def reporting(job: Job, steps_done: int, leader: bool) -> Iterator[Reporter]:
     config = job.config
     replace_file(job.dir / CONFIG, to_yaml(config).encode())
     with (
-        closing(Display(job.steps, config.train.batch_size * config.data.seq_len)) as display,
+        closing(Display(job.steps, job.work.step_tokens)) as display,
         closing(MetricsFile(job.dir / METRICS, steps_done)) as file,
     ):
         dashboard = Dashboard(config, job.dir, file, steps_done, display.say) if config.wandb.project else None
