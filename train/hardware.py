@@ -5,6 +5,8 @@ import os
 import platform
 import resource
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -52,6 +54,17 @@ def inspect(device: torch.device, local_ranks: int) -> Hardware:
 def cores() -> int:
     """Those that this process may run on."""
     return min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity() or ()) or 1)
+
+
+@contextmanager
+def on_all_cores() -> Iterator[None]:
+    """For work that one process does alone."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def inference_precision(setting: str, hardware: Hardware) -> str:

@@ -40,7 +40,7 @@ def measured(given: Device, config: Config, local_ranks: int | None) -> Device:
     try:
         rates = json.loads(file.read_bytes())
     except (OSError, ValueError):
-        rates = _measure(device, machine, cores)
+        rates = _measure(device, machine)
         with suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(rates, indent=2), encoding="utf-8")
@@ -51,11 +51,10 @@ def measured(given: Device, config: Config, local_ranks: int | None) -> Device:
     return replace(given, name=f"{name}{'' if on_gpu else ' rank'}", type=device.type, **missing)
 
 
-def _measure(device: torch.device, machine: hardware.Hardware, cores: int) -> dict[str, float]:
-    on_gpu, threads = device.type == "cuda", torch.get_num_threads()
+def _measure(device: torch.device, machine: hardware.Hardware) -> dict[str, float]:
+    on_gpu = device.type == "cuda"
     dtype = torch.bfloat16 if machine.fast_bf16 else torch.float32
-    torch.set_num_threads(cores)
-    try:
+    with hardware.on_all_cores():
         peak, fp32 = (hardware.peak_flops(device, each) for each in (dtype, torch.float32))
         source, target = torch.ones(2, 2**28 if on_gpu else 2**24, device=device)
         rates = {
@@ -66,8 +65,6 @@ def _measure(device: torch.device, machine: hardware.Hardware, cores: int) -> di
             "matmul_efficiency": min(_matmul_flops(device, dtype) / peak, 1),
             "attention_efficiency": min(_attention_flops(device, dtype) / peak, 1),
         }
-    finally:
-        torch.set_num_threads(threads)
     if not on_gpu:
         return rates | _loopback() | {"block_seconds": _block_seconds(device)}
     other = torch.empty_like(source, device=torch.cuda.device_count() - 1)

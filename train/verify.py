@@ -20,6 +20,7 @@ from ..parallel.stages import describe
 from .data.dataset import Data
 from .data.loader import Loader, Microbatches
 from .engine import Engine, Totals
+from .hardware import on_all_cores
 from .job import Job, Progress
 from .origin import origin_of_training
 from .process import run_as_rank
@@ -79,7 +80,8 @@ def _compare(engine: Engine, reference: Engine | None, job: Job, data: Data, wor
     batches, whole_batches = batches_for(engine.model), batches_for((reference or engine).model)
     for step in range(1, job.steps + 1):
         totals = engine.compute_gradients(next(batches))
-        wanted = world.team.from_leader(lambda: reference and reference.compute_gradients(next(whole_batches)))
+        with on_all_cores():
+            wanted = world.team.from_leader(lambda: reference and reference.compute_gradients(next(whole_batches)))
         assert wanted
         if not wanted.finite:
             raise UserError(
@@ -91,9 +93,11 @@ def _compare(engine: Engine, reference: Engine | None, job: Job, data: Data, wor
         for name, size in _gradient_differences(engine.model, reference and reference.model, wanted).items():
             yield Difference(name, step, size)
         yield Difference("the gradient norm", step, abs(totals.grad_norm - wanted.grad_norm) / (wanted.grad_norm or 1))
-        engine.update(totals, lr, step - 1)
-        if reference:
-            reference.update(wanted, lr, step - 1)
+        if step < job.steps:  # nothing would show the last update
+            engine.update(totals, lr, step - 1)
+            if reference:
+                with on_all_cores():
+                    reference.update(wanted, lr, step - 1)
 
 
 def _gradient_differences(model: ParallelModel, reference: ParallelModel | None, wanted: Totals) -> dict[str, float]:
