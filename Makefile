@@ -33,6 +33,7 @@ lint: install
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m bench.throughput --allocator
 	.venv-bench/bin/python -m bench.time_to_loss
+	.venv-bench/bin/python -m bench.time_to_loss --preset small
 	.venv-bench/bin/python -m bench.scaling
 	.venv-bench/bin/python -m bench.plan
 	.venv-bench/bin/python -m bench.families
