@@ -18,8 +18,10 @@ train: install
 	@echo "A sample, after the prompt 'The ':"
 	@$(BIN)/shardline generate $(DEMO) generate.prompt="The " generate.max_new_tokens=250
 
+# The tests of whole jobs wait on timeouts, so they get the cores to themselves.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/launch
+	$(BIN)/pytest tests/launch
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,7 +7,8 @@ from ..conf.inherit import stated
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.precision import COMPUTE_DTYPES
-from ..train.export import export, require_nothing_to_lose
+from ..train.checkpoint.store import Checkpoint
+from ..train.export import export, frame_and_pad, require_nothing_to_lose
 from ..train.origin import context_of, origin_of_inference, tokenizer_for
 from ..train.team import Team
 
@@ -22,6 +23,8 @@ def run(given: Config) -> None:
     tokenizer = tokenizer_for(config, origin)
     if spec.encoder_layers:
         spec = replace(spec, decoder_start=spec.first_input(tokenizer.eos))
+    if isinstance(origin, Checkpoint) and not spec.is_decoder_only:
+        frame_and_pad(tokenizer)
     if "dropout" not in stated("model"):
         spec = replace(spec, dropout=origin.spec.dropout)
     dtype = COMPUTE_DTYPES[config.export.dtype] if config.export.dtype else None

@@ -49,13 +49,11 @@ def export(
     """Without a `dtype`, each tensor keeps its own. Nothing in `folder` changes until every file is complete."""
     config, new = config_of(spec), not folder.exists()
     tensors = exported_tensors(replace(spec, family=config["model_type"]))
-    if not spec.is_decoder_only:
-        _frame_and_pad(tokenizer)
     dtypes = {key: dtype or weights.dtype(tensor.pieces[0].name) for key, tensor in tensors.items()}
     partial = folder / f"{PARTIAL}-{uuid.uuid4().hex[:8]}"  # inside, since the folder may be a mount of its own
     try:
         write_files(partial, tokenizer.files() | _configs(config, tokenizer, next(iter(dtypes.values()))))
-        _require_same_tokens(partial, tokenizer, config["model_type"], framed=not spec.is_decoder_only)
+        _require_same_tokens(partial, tokenizer, config["model_type"])
         _write_weights(partial, tensors, dtypes, weights)
         (partial / RECEIPT).write_bytes(_receipt(partial, source))
         require_nothing_to_lose(folder, source)  # again, because writing took a while
@@ -75,8 +73,8 @@ def export(
             folder.rmdir()
 
 
-def _frame_and_pad(tokenizer: Tokenizer) -> None:
-    """An encoder has seen every text end in an EOS, and transformers gives it whatever the tokenizer makes."""
+def frame_and_pad(tokenizer: Tokenizer) -> None:
+    """In training, each of an encoder's texts ended in an EOS. transformers gives it whatever the tokenizer makes."""
     from tokenizers.processors import TemplateProcessing
 
     theirs = tokenizer.huggingface
@@ -88,14 +86,14 @@ def _frame_and_pad(tokenizer: Tokenizer) -> None:
     theirs.pad_token = theirs.pad_token or theirs.convert_ids_to_tokens(tokenizer.eos)
 
 
-def _require_same_tokens(folder: Path, tokenizer: Tokenizer, family: str, framed: bool) -> None:
+def _require_same_tokens(folder: Path, tokenizer: Tokenizer, family: str) -> None:
     """For some families, AutoTokenizer keeps the vocabulary and puts that family's own rules in place of the saved."""
     loaded = HuggingFaceTokenizer.load(str(folder))
     loaded.parse_special_tokens = tokenizer.parse_special_tokens
     words = [tokenizer.decode([token]) for token in range(0, tokenizer.size, tokenizer.size // 2000 + 1)]
     texts = [*words, "".join(words)]
-    lacks_eos = framed and loaded.huggingface("a").input_ids[-1] != tokenizer.eos
-    if lacks_eos or not all(map(np.array_equal, tokenizer.encode(texts), loaded.encode(texts))):
+    framed_alike = loaded.huggingface("a").input_ids == tokenizer.huggingface("a").input_ids
+    if not framed_alike or not all(map(np.array_equal, tokenizer.encode(texts), loaded.encode(texts))):
         raise UserError(
             f"This model fits only transformers' {family}, for which AutoTokenizer would cut text into other tokens "
             f"than the model was trained on. Such a model needs a {family} model's tokenizer as data.tokenizer."
