@@ -105,7 +105,7 @@ class ParallelConfig:
     engine: str = "torch"
     offload: bool | None = None
     deepspeed_config: str | None = None
-    schedule: str = "1f1b"
+    schedule: str | None = None
     split: list[int] = field(default_factory=list)
     recompute: str | None = None
     timeout: float = 1800.0
@@ -114,8 +114,9 @@ class ParallelConfig:
         require_range("parallel", self, "tp pp cp dp zero_ranks", 1)
         require_range("parallel", self, "timeout", 1, most=10**6)
         require_range("parallel", self, "zero", 0, below=4)
-        require_choice("parallel.schedule", self.schedule, STAGES_PER_RANK)
         require_choice("parallel.engine", self.engine, ENGINES)
+        if self.schedule is not None:
+            require_choice("parallel.schedule", self.schedule, STAGES_PER_RANK)
         if self.recompute is not None:
             require_choice("parallel.recompute", self.recompute, RECOMPUTE_MODES)
         if self.hybrid and self.zero_ranks:

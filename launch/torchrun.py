@@ -72,6 +72,7 @@ def _torchrun(module: str, config: Config, ranks: int) -> dict[int, int]:
     with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
         Path(folder, "job.yaml").write_text(to_yaml(config), encoding="utf-8")
         os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # a CPU's tensors then lie in huge pages
         os.environ[STORE_VARIABLE] = f"{folder}/ranks"
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         os.environ["PYTHONSAFEPATH"] = "1"  # or a user's own tokenizers.py or random.py would shadow the real one

@@ -2,7 +2,7 @@
 
 SDPA's CPU kernel skips nothing that a document mask rules out, and the causal half only in steps of 512 keys. So each
 tile calls it on just the keys from its document's or window's start to its own end. That loop depends on the data,
-and torch.compile sees it as two custom operators.
+and torch.compile sees it as two custom operators. They compute in fp32: the kernel's bf16 backward pass is slow.
 """
 
 from collections.abc import Iterator
@@ -22,19 +22,21 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, documents: Tensor | None) -> Tensor:
     """Arguments and result are [tokens, heads, head_dim]."""
-    # Queries that share a key head count as more queries of that head, which makes for larger matmuls.
-    folded = q.unflatten(1, (k.shape[1], -1)).transpose(0, 1).flatten(1, 2)
     # Whole rows have the same tiles, and share each call. Documents are taken one by one, from a single long row.
     rows = len(q) // seq_len if documents is None else 1
-    by_row = (heads.unflatten(1, (rows, -1)) for heads in (folded, k.transpose(0, 1), v.transpose(0, 1)))
-    out, _ = _attention(*by_row, window, documents)
-    return out.flatten(1, 2).unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1, 2)
+    out, _ = _attention(*(_folded(heads, k.shape[1], rows) for heads in (q, k, v)), window, documents)
+    return out
+
+
+def _folded(heads: Tensor, kv_heads: int, rows: int) -> Tensor:
+    """[kv_heads, rows, tokens x group, head_dim]. Queries that share a key head count as more queries of that head."""
+    return heads.reshape(rows, len(heads) // rows, kv_heads, -1, heads.shape[2]).movedim(2, 0).flatten(2, 3)
 
 
 def _tiles(q: Tensor, k: Tensor, window: int, documents: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
-    """For tensors of [kv_heads, rows, tokens, ...]: the index of each tile's queries and keys, and its mask."""
+    """For folded tensors: the index of each tile's queries and keys, and its mask."""
     group = q.shape[2] // k.shape[2]
-    masks = _last_tile_mask(window, group, q.dtype)
+    masks = _last_tile_mask(window, group)
     for first, end in pairwise([0, k.shape[2]] if documents is None else documents.tolist()):
         for start in range(first, end, TILE):
             oldest, stop = max(first, start - window + 1), min(start + TILE, end)
@@ -44,14 +46,17 @@ def _tiles(q: Tensor, k: Tensor, window: int, documents: Tensor | None) -> Itera
 
 
 @lru_cache(maxsize=4)
-def _last_tile_mask(window: int, group: int, dtype: torch.dtype) -> Tensor:
+def _last_tile_mask(window: int, group: int) -> Tensor:
     """For a tile that has `window` keys before it."""
-    hidden = torch.full((TILE, window + TILE), -torch.inf, dtype=dtype)
+    hidden = torch.full((TILE, window + TILE), -torch.inf, dtype=torch.float32)
     return (hidden.triu(window + 1) + hidden.tril()).repeat_interleave(group, dim=0)
 
 
-def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _empty_results(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The output is not folded, so that the next layer saves this same tensor for its backward pass."""
+    kv_heads, rows, tokens, head_dim = k.shape
+    out = q.new_empty(rows * tokens, kv_heads * (q.shape[2] // tokens), head_dim)
+    return out, q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,9 +65,12 @@ def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> 
 
 @torch.library.custom_op("shardline::cpu_attention", mutates_args=())
 def _attention(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tensor | None) -> tuple[Tensor, Tensor]:
-    out, lse = _empty_results(q)
+    (out, lse), folded = _empty_results(q, k), q.new_empty(q.shape)
+    q, k, v = q.float(), k.float(), v.float()
     for queries, keys, mask in _tiles(q, k, window, documents):
-        out[queries], lse[queries] = _flash(q[queries], k[keys], v[keys], attn_mask=mask)
+        folded[queries], lse[queries] = _flash(q[queries], k[keys], v[keys], attn_mask=mask)
+    by_token = folded.unflatten(2, (k.shape[2], -1)).movedim(0, 2)
+    out.view(by_token.shape).copy_(by_token)
     return out, lse
 
 
@@ -71,6 +79,8 @@ def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Tensor | None, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _zero_gradients(grad, q, k, v)
+    grad, out = (_folded(heads, *k.shape[:2]) for heads in (grad, out))
+    grad, q, k, v, out = (tensor.float() for tensor in (grad, q, k, v, out))
     for queries, keys, mask in _tiles(q, k, window, documents):
         inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
         dq[queries], tile_dk, tile_dv = _flash_backward(*inputs, 0.0, False, attn_mask=mask)

@@ -15,6 +15,7 @@ from .gloo import DirectAllGather, DirectReduceScatter
 from .gradients import add_weight_gradient
 from .layout import Layout
 from .mesh import Mesh
+from .vocabulary import ShardedEmbedding
 
 
 def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
@@ -56,10 +57,12 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
 
 
 def before_backward(stage: Transformer, zero: int, last: bool, whole: bool = True) -> None:
-    """Tell FSDP what to reduce and free after this microbatch. The `last` one of a step does everything.
+    """Say what to reduce and free after this microbatch. The `last` one of a step does everything.
 
     A pass that is not `whole` leaves the matrices' gradients, and so all reductions, to `add_and_reduce`.
     """
+    if isinstance(stage.embedding, ShardedEmbedding):
+        stage.embedding.may_wait = not last and zero < 2
     if isinstance(stage, FSDPModule):
         stage.set_is_last_backward(last and whole)
         stage.set_requires_gradient_sync((last or zero >= 2) and whole)

@@ -17,7 +17,7 @@ from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
 from .gradients import Learn, add_weight_gradient, gradient_of
-from .workload import loss_chunk_tokens
+from .workload import WAITING_ROWS, loss_chunk_tokens
 
 
 def _learner(weight: Tensor, through_autograd: bool) -> Tensor:
@@ -33,35 +33,48 @@ def _locate(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, T
 
 
 class ShardedEmbedding(nn.Module):
-    """From all tokens to the vectors of this rank's share of them."""
+    """From all tokens to the vectors of this rank's share of them.
+
+    While it `may_wait`, it keeps the gradients of the rows that were read, as long as they are far fewer than the
+    table's. The whole gradient is then made only in a step's last backward pass, when the activations have gone.
+    """
 
     def __init__(self, weight: nn.Parameter, group: ProcessGroup) -> None:
         super().__init__()
         self.weight = weight
         self.group = group
         self.through_autograd = False
+        self.may_wait = False
+        self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return cast(Tensor, _Embed.apply(self.weight, tokens, self.group, self.through_autograd))
+        return cast(Tensor, _Embed.apply(self.weight, tokens, self))
+
+    def learn(self, learner: Tensor, rows: Tensor, gradients: Tensor) -> None:
+        self._waiting.append((rows, gradients))
+        few = sum(len(rows) for rows, _ in self._waiting) <= WAITING_ROWS * len(learner)
+        if not (self.may_wait and few and learner.grad is None):
+            for rows, gradients in self._waiting:
+                gradient_of(learner).index_add_(0, rows, gradients.float())
+            self._waiting.clear()
 
 
 class _Embed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, tokens: Tensor, group: ProcessGroup, through_autograd: bool) -> Tensor:
-        ctx.learner, ctx.group, ctx.through_autograd = _learner(weight, through_autograd), group, through_autograd
-        ctx.rows, ctx.mine = _locate(tokens, weight, group)
-        return reduce_scatter(weight.index_select(0, ctx.rows).mul_(ctx.mine), group)
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, table: ShardedEmbedding) -> Tensor:
+        ctx.table, ctx.learner = table, _learner(weight, table.through_autograd)
+        ctx.rows, ctx.mine = _locate(tokens, weight, table.group)
+        return reduce_scatter(weight.index_select(0, ctx.rows).mul_(ctx.mine), table.group)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None, None]:
-        gradient = gradient_of(ctx.learner)
-        gradient.index_add_(0, ctx.rows, (all_gather(grads[0], ctx.group) * ctx.mine).float())
-        return gradient if ctx.through_autograd else None, None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None]:
+        ctx.table.learn(ctx.learner, ctx.rows, all_gather(grads[0], ctx.table.group) * ctx.mine)
+        return ctx.learner.grad if ctx.table.through_autograd else None, None, None
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite each row with exp(row - shift), for a shift that avoids overflow. Returns the shifts and new sums."""
-    shift = logits.amax(1, keepdim=True).float()
+    shift = logits.float().amax(1, keepdim=True)
     powers = (logits - shift).exp()
     logits.copy_(powers)
     return shift, powers.sum(1, keepdim=True)

@@ -10,6 +10,7 @@ from .layout import Layout, context_heads, padded_vocabulary, split_heads
 
 # For one chunk of the loss. A GPU needs long chunks to fill its cores; a CPU gains from ones that stay in its cache.
 LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
+WAITING_ROWS = 0.25  # the most row gradients that an embedding keeps apart, as a share of its rows
 
 
 def loss_chunk_tokens(rows: int, dim: int, itemsize: int, device_type: str) -> int:

@@ -19,7 +19,7 @@ from ..model.spec import divisors
 from ..parallel.layout import RECOMPUTE_MODES, Layout
 from ..parallel.memory import USABLE_MEMORY, estimate_memory
 from ..parallel.planner import useful_micro_batches, zero_stages
-from ..parallel.validity import check_degrees, check_layout, check_machines, check_micro_batch
+from ..parallel.validity import check_degrees, check_layout, check_machines, check_micro_batch, micro_batch_sizes
 from ..parallel.workload import Workload
 from .deepspeed_config import DeepSpeedConfig
 from .hardware import Hardware, require_memory
@@ -27,6 +27,7 @@ from .optim.schedule import default_learning_rate
 from .planning import workload_of
 
 DEFAULT_STEPS = 200
+CHOSEN = "dp", "zero", "schedule", "recompute"  # the settings of `parallel` that may be left open
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layou
         zero_ranks=parallel.zero_ranks,
         engine=parallel.engine,
         offload=bool(parallel.offload),
-        schedule=parallel.schedule,
+        schedule=parallel.schedule or Layout.schedule,
         split=tuple(parallel.split),
     )
     return replace(layout, zero_ranks=layout.hybrid_ranks(local_ranks or ranks)) if parallel.hybrid else layout
@@ -155,7 +156,7 @@ def make_job(
     resolved = replace(
         config,
         model=model,
-        parallel=replace(config.parallel, dp=layout.dp, zero=layout.zero, recompute=layout.recompute),
+        parallel=replace(config.parallel, **{name: getattr(layout, name) for name in CHOSEN}),
         train=replace(
             train, precision=precision, device=hardware.device_type, micro_batch_size=layout.micro_batch_size
         ),
@@ -198,21 +199,30 @@ def _check_fp8(hardware: Hardware) -> None:
 
 
 def _fastest_that_fits(config: Config, work: Workload, layout: Layout, memory: int) -> Layout:
-    """Choose what the user left open of recomputation, zero and micro-batch. Failing all, the leanest."""
+    """Choose what the user left open of recomputation, zero, micro-batch and schedule. Failing all, the leanest."""
     # A pipeline idles for pp - 1 microbatches of every step.
     most_rows = work.batch_size // (layout.dp * max(8 * (layout.pp - 1), 1))
     useful = useful_micro_batches(work, layout)
     sizes = [size for size in reversed(useful) if size <= most_rows] or useful[:1]
+    layout = replace(layout, offload=bool(config.parallel.offload))
     candidates = [
-        replace(layout, recompute=recompute, zero=zero, micro_batch_size=size, offload=bool(config.parallel.offload))
+        replace(layout, recompute=recompute, zero=zero, micro_batch_size=size, schedule=schedule)
         for recompute, zero, size in product(
             RECOMPUTE_MODES if config.parallel.recompute is None else [config.parallel.recompute],
             zero_stages(layout) if config.parallel.zero is None else [config.parallel.zero],
             sizes if config.train.micro_batch_size is None else [config.train.micro_batch_size],
         )
+        for schedule in ([config.parallel.schedule] if config.parallel.schedule else _schedules(work, layout, size))
     ]
     for candidate in candidates:
         check_layout(candidate, work, candidate.ranks)
         if estimate_memory(work, candidate).total <= USABLE_MEMORY * memory:
             return candidate
     return candidates[-1]
+
+
+def _schedules(work: Workload, layout: Layout, micro_batch_size: int) -> list[str]:
+    """Fastest first. The matmuls that zero-bubble puts off neither run in fp8, nor hide TP's collectives."""
+    deferring = replace(layout, schedule="zero_bubble")
+    gains = layout.pp > 1 and layout.tp == 1 and work.precision != "fp8"
+    return ["zero_bubble"] * (gains and micro_batch_size in micro_batch_sizes(deferring, work.batch_size)) + ["1f1b"]

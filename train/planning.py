@@ -64,7 +64,7 @@ def _vocabulary(config: Config) -> int:
 
 def _fixed(config: Config) -> dict[str, Any]:
     parallel = config.parallel
-    names = {"dp", "zero", "zero_ranks", "engine", "recompute"} | {"tp", "pp", "cp", "schedule"} & stated("parallel")
+    names = {"dp", "zero", "zero_ranks", "engine", "schedule", "recompute"} | {"tp", "pp", "cp"} & stated("parallel")
     values = {name: getattr(parallel, name) for name in names}
     values |= {"split": tuple(parallel.split) or None, "micro_batch_size": config.train.micro_batch_size}
     return {name: value for name, value in values.items() if value is not None}
