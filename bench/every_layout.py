@@ -19,7 +19,7 @@ from shardline.parallel.layout import STAGES_PER_RANK, Layout
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.parallelize import parallelize
 from shardline.parallel.validity import check_layout
-from shardline.train import hardware
+from shardline.train.cpu_tuning import keep_freed_memory, schedule_as_batch
 from shardline.train.data.loader import Microbatches
 from shardline.train.engine import Engine
 from shardline.train.planning import overrides_of, workload_of
@@ -35,7 +35,8 @@ def time_all(rank: int, folder: str, settings: list[str], chosen: list[str]) -> 
     config, device = configs[0], torch.device(configs[0].train.device)
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
-    hardware.keep_freed_memory()
+    keep_freed_memory()
+    schedule_as_batch()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     stores = (dist.FileStore(f"{folder}/{number}", 2) for number in count())
     torch._dynamo.config.automatic_dynamic_shapes = False  # each layout gets the kernels that it would get alone

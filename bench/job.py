@@ -27,7 +27,7 @@ class Job:
     lr: float = 3e-4
     seed: int = 0
     validate: bool = False
-    keep_freed_memory: bool = False  # gives a peer the allocator settings that shardline uses
+    tuned: bool = False  # gives a peer the allocator and scheduler settings that shardline uses
     overrides: tuple[str, ...] = ()  # for shardline
 
     @property

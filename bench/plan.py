@@ -36,6 +36,7 @@ MEMORY_RUNS = [
     (GPT2, Layout(dp=2), 1, 3, "full", "train.compile=false"),
     (LONG, Layout(), 4, 1, "none", "parallel.cp=2"),
     (LONG, Layout(), 4, 1, "selective", ""),
+    (LONG, Layout(tp=2), 4, 1, "selective", ""),
     (replace(SMALL, seq_len=32), Layout(dp=2), 2, 1, "none", "train.precision=bf16 train.compile=false"),
 ]
 DRY_RUNS = [

@@ -14,7 +14,7 @@ class Row:
     layout: str
     trainer: str
     settings: str = ""
-    keep_freed_memory: bool = False
+    tuned: bool = False
     error: str | None = None
     wall_seconds: float = 0.0
     tokens_per_s: float = 0.0  # the median of the next
@@ -30,7 +30,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return self.trainer + (" + allocator" if self.keep_freed_memory else "")
+        return self.trainer + (" + our tuning" if self.tuned else "")
 
     def __str__(self) -> str:
         result = f"FAILED: {self.error}" if self.error else f"{self.tokens_per_s:,.0f} tokens/s"
@@ -63,7 +63,7 @@ def print_tables(machine: Machine, precision: str, rows: list[Row]) -> None:
 
 def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
     peers = [other for other in table if other.layout == row.layout and not other.is_ours]
-    stock = [peer for peer in peers if not peer.keep_freed_memory]
+    stock = [peer for peer in peers if not peer.tuned]
     cells = {
         "layout": row.layout,
         "trainer": row.label,
@@ -71,8 +71,8 @@ def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
         "tokens/s": f"{row.tokens_per_s:,.0f}",
         "vs best peer": _ratio(row.tokens_per_s, max((peer.tokens_per_s for peer in stock), default=0)),
     }
-    if any(other.keep_freed_memory for other in table):
-        cells["vs best with allocator"] = _ratio(row.tokens_per_s, max((p.tokens_per_s for p in peers), default=0))
+    if any(other.tuned for other in table):
+        cells["vs best with our tuning"] = _ratio(row.tokens_per_s, max((p.tokens_per_s for p in peers), default=0))
     cells["of ceiling"] = f"{row.flops_per_rank / machine.matmul_flops:.0%}"
     if machine.datasheet_flops:
         cells["MFU"] = f"{row.flops_per_rank / machine.datasheet_flops:.1%}"

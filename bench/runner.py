@@ -15,9 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from shardline.train.cpu_tuning import GLIBC_TUNABLES
+
 from .job import Job
 
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# What shardline's ranks get on a CPU, given to a peer from outside.
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "GLIBC_TUNABLES": GLIBC_TUNABLES}
+TUNED_SCHEDULER = ["chrt", "--batch", "0"]
 LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -62,8 +66,8 @@ class Runner:
         if first.trainer == "shardline":
             command = _shardline_command(first, run_dirs[0])
         else:
-            command = _peer_command(jobs, run_dirs)
-        environment = os.environ | LOCAL_ONLY | (KEEP_FREED_MEMORY if first.keep_freed_memory else {})
+            command = TUNED_SCHEDULER * first.tuned + _peer_command(jobs, run_dirs)
+        environment = os.environ | LOCAL_ONLY | (TUNED_ALLOCATOR if first.tuned else {})
         peaks = folder / "tensor_peaks"
         if first.device == "cpu":
             peaks.mkdir()

@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers, help="default: all")
     parser.add_argument("--steps", type=int, default=4, help=f"timed steps, after {UNTIMED_STEPS} untimed ones")
     parser.add_argument("--micro-batches", nargs="+", type=int, help="for the peers, instead of the shape's own")
-    parser.add_argument("--allocator", action="store_true", help="also run each peer with shardline's malloc settings")
+    parser.add_argument("--allocator", action="store_true", help="also run each peer with shardline's CPU tuning")
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the peers' compiler caches, N at a time")
     args = parser.parse_args()
     args.shapes = args.shapes or DEFAULT_SHAPES[args.device]
@@ -86,7 +86,7 @@ def run_contest(runner: Runner, blank: Row, jobs: list[Job], allocator: bool) ->
             speeds.append(row.tokens_per_s)
             yield row
     if allocator and not blank.is_ours and any(speeds):
-        job = replace(jobs[speeds.index(max(speeds))], keep_freed_memory=True)
+        job = replace(jobs[speeds.index(max(speeds))], tuned=True)
         yield fill_row(blank, job, *runner.run(job))
 
 
@@ -94,7 +94,7 @@ def fill_row(blank: Row, job: Job, outcome: Outcome) -> Row:
     row = replace(
         blank,
         settings=str(job.settings or " ".join(job.overrides) or "defaults"),
-        keep_freed_memory=job.keep_freed_memory,
+        tuned=job.tuned,
         error=outcome.error,
         wall_seconds=outcome.wall_seconds,
     )

@@ -17,6 +17,7 @@ from ..conf.convert import to_yaml
 from ..conf.schema import Config
 from ..model.errors import UserError
 from ..parallel.layout import Layout
+from ..train.cpu_tuning import GLIBC_TUNABLES
 from ..train.hardware import device_type
 from ..train.job import check_gpus, checked_layout, degrees, less_memory
 from ..train.launcher import STORE_VARIABLE
@@ -72,7 +73,8 @@ def _torchrun(module: str, config: Config, ranks: int) -> dict[int, int]:
     with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
         Path(folder, "job.yaml").write_text(to_yaml(config), encoding="utf-8")
         os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
-        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # a CPU's tensors then lie in huge pages
+        if device_type(config.train.device) == "cpu":
+            os.environ.setdefault("GLIBC_TUNABLES", GLIBC_TUNABLES)
         os.environ[STORE_VARIABLE] = f"{folder}/ranks"
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         os.environ["PYTHONSAFEPATH"] = "1"  # or a user's own tokenizers.py or random.py would shadow the real one

@@ -65,16 +65,16 @@ def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str)
     if recompute == "full":
         return own * stack.length
     if recompute == "selective":
-        output = spec.dim  # with TP these are partial sums for all tokens, and the FFN's are kept too
-        saved, cross = own + qkv + share.attending_q + share.up + output * (1 + (layout.tp > 1)), 2 * share.q + output
+        # With TP, the partial sums for all tokens are kept, the FFN's too. The compiler drops them, but not on gloo.
+        partial_sums = layout.tp > 1 and (on_cpu or not work.compile)
+        output = spec.dim if partial_sums else own
+        saved, cross = own + qkv + share.attending_q + share.up + output * (1 + partial_sums), 2 * share.q + output
         return (saved + cross * stack.cross) * stack.length + 2 * share.kv * stack.source
 
     # The residual stream and what the norms make of it; what attention reads and writes; the FFN.
     saved = 2 * (own + spec.dim) + 2 * (share.attending_q + share.attending_kv) + share.ffn
     saved += share.up * (spec.activation != "relu") + _scores_per_token(work, layout, stack)
-    if spec.positions == "rope" and layout.cp == 1:
-        saved += share.q + share.kv  # V keeps the unrotated Q and K alive
-    if layout.cp > 1 or (on_cpu and stack.causal and (share.kv > spec.head_dim or not work.compile)):
+    if layout.cp > 1:
         saved += share.q  # attention's output, in a second order
     if not work.compile:
         saved += share.up - share.ffn + 2 * own * (8 / work.itemsize - 1) * (spec.norm == "rms" and on_cpu)

@@ -8,13 +8,14 @@ from torch.distributed import ProcessGroup
 
 # Their public wrappers were renamed between torch 2.11 and 2.13. The operators were not.
 _ops = torch.ops._c10d_functional
+BY_ALL_TO_ALL = ("cpu",)  # the devices whose all-gather and reduce-scatter are built from that
 
 
 def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
     """Every rank's `shard`, joined along dim 0."""
     if group.size() == 1:
         return shard
-    if shard.device.type == "cpu":
+    if shard.device.type in BY_ALL_TO_ALL:
         return _all_to_all(torch.cat([shard] * group.size()), group)
     return _ops.wait_tensor(_ops.all_gather_into_tensor(shard.contiguous(), group.size(), group.group_name))
 
@@ -23,13 +24,13 @@ def reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
     """This rank's share, along dim 0, of the sum of every rank's `partial`."""
     if group.size() == 1:
         return partial
-    if partial.device.type == "cpu":
+    if partial.device.type in BY_ALL_TO_ALL:
         return _all_to_all(partial, group).unflatten(0, (group.size(), -1)).sum(0)
     return _ops.wait_tensor(_ops.reduce_scatter_tensor(partial.contiguous(), "sum", group.size(), group.group_name))
 
 
 def _all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """On gloo this is several times as fast as all-gather and reduce-scatter, so there both are built from it."""
+    """On gloo this is several times as fast as all-gather and reduce-scatter."""
     splits = [len(tensor) // group.size()] * group.size()
     return _ops.wait_tensor(_ops.all_to_all_single(tensor.contiguous(), splits, splits, group.group_name))
 

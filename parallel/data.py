@@ -62,7 +62,7 @@ def before_backward(stage: Transformer, zero: int, last: bool, whole: bool = Tru
     A pass that is not `whole` leaves the matrices' gradients, and so all reductions, to `add_and_reduce`.
     """
     if isinstance(stage.embedding, ShardedEmbedding):
-        stage.embedding.may_wait = not last and zero < 2
+        stage.embedding.in_last_backward = last
     if isinstance(stage, FSDPModule):
         stage.set_is_last_backward(last and whole)
         stage.set_requires_gradient_sync((last or zero >= 2) and whole)

@@ -64,6 +64,7 @@ class _Rank:
         self.entries = self.blocks * self.block + tables + spec.input_weights * self.first
         self.masters = 4 * self.entries / self.shards
         self.state = 2 * self.masters - 4 * self.blocks * self.block / self.shards * (work.optimizer == "muon")
+        self.waiting = self.table * (self.first and work.embedding_waits(layout))  # with no gradient before the end
         self.freeing, self.each_pass = self.fsdp and layout.zero == 3, self.fsdp and layout.zero >= 2
 
     def moments(self) -> Iterator[Memory]:
@@ -103,7 +104,9 @@ class _Walk:
 
         # Bytes that are alive. FSDP keeps the copy from its last reduction until the next, even of another pass.
         self.weights = rank.size * rank.fsdp * (rank.in_root if rank.freeing else rank.entries)
-        self.gradients, self.activations = found * rank.entries, backward.held + rank.rows.deferred
+        read_rows = rank.work.step_tokens / rank.layout.copies * rank.work.spec.dim * rank.size * bool(rank.waiting)
+        self.gradients = found * (rank.entries - rank.waiting) + read_rows * backward.earlier
+        self.activations = backward.held + rank.rows.deferred
         reduced_last = (rank.in_root or rank.table) if rank.first else rank.unit_blocks * rank.block
         self.copy = 4 * reduced_last * (rank.each_pass and backward.earlier)
 
@@ -163,5 +166,7 @@ class _Walk:
     def _embedding(self) -> Moment:
         rank, unit = self.rank, self.rank.in_root or self.rank.table
         made = 0 if rank.in_root and rank.work.spec.tie_embeddings else self.fresh * rank.table
+        if rank.waiting:
+            made = 4 * rank.waiting * self.backward.final
         gradients = self.gradients + made + self.copying * unit
         return self.weights - self.released * unit, gradients, self.activations - self.rows.one_pass

@@ -20,6 +20,7 @@ from .recompute import recompute_blocks
 from .shards import Shard
 from .stages import split_layers
 from .tensor import shard_tensors
+from .vocabulary import ShardedEmbedding
 from .workload import Workload
 
 
@@ -36,6 +37,8 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
         if layout.defers_weight_gradients:
             split_linear_layers(stage)
         whole_on_tp = shard_tensors(stage, pieces, mesh.tp, mesh.device)
+        if isinstance(stage.embedding, ShardedEmbedding):
+            stage.embedding.waits = work.embedding_waits(layout)
         shard_context(stage, mesh.cp)
         recompute_blocks(stage, layout.recompute)
         if work.compile:

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -22,7 +23,9 @@ COSTLY = [
     torch.ops.shardline.cpu_attention.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 ]
-_OPTIONS = {"selective": {"context_fn": partial(create_selective_checkpoint_contexts, COSTLY)}, "full": {}}
+_selective: Any = partial(create_selective_checkpoint_contexts, COSTLY)
+_selective.cache_hash = str(COSTLY)  # without one, the compiler would trace the backward pass at every start
+_OPTIONS = {"selective": {"context_fn": _selective}, "full": {}}
 # Compiling `selective` warns on every rank against operators that work in place, of which a block has none.
 logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
 

@@ -32,9 +32,9 @@ class Shard:
         return _local(self.parameter.grad)
 
 
-@torch.no_grad()
 def _local(tensor: Tensor) -> Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    """A GPU idles while the update looks these up, and the public `to_local` takes several times as long."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def sum_shared_gradients(shards: Sequence[Shard], device: torch.device) -> None:

@@ -17,7 +17,7 @@ from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
 from .gradients import Learn, add_weight_gradient, gradient_of
-from .workload import WAITING_ROWS, loss_chunk_tokens
+from .workload import loss_chunk_tokens
 
 
 def _learner(weight: Tensor, through_autograd: bool) -> Tensor:
@@ -35,8 +35,8 @@ def _locate(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, T
 class ShardedEmbedding(nn.Module):
     """From all tokens to the vectors of this rank's share of them.
 
-    While it `may_wait`, it keeps the gradients of the rows that were read, as long as they are far fewer than the
-    table's. The whole gradient is then made only in a step's last backward pass, when the activations have gone.
+    If it `waits`, it keeps just the gradients of the rows that were read. The whole table's is then made only in a
+    step's last backward pass, when the activations have gone.
     """
 
     def __init__(self, weight: nn.Parameter, group: ProcessGroup) -> None:
@@ -44,7 +44,7 @@ class ShardedEmbedding(nn.Module):
         self.weight = weight
         self.group = group
         self.through_autograd = False
-        self.may_wait = False
+        self.waits, self.in_last_backward = False, True
         self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -52,8 +52,7 @@ class ShardedEmbedding(nn.Module):
 
     def learn(self, learner: Tensor, rows: Tensor, gradients: Tensor) -> None:
         self._waiting.append((rows, gradients))
-        few = sum(len(rows) for rows, _ in self._waiting) <= WAITING_ROWS * len(learner)
-        if not (self.may_wait and few and learner.grad is None):
+        if self.in_last_backward or not self.waits:
             for rows, gradients in self._waiting:
                 gradient_of(learner).index_add_(0, rows, gradients.float())
             self._waiting.clear()

@@ -10,7 +10,6 @@ from .layout import Layout, context_heads, padded_vocabulary, split_heads
 
 # For one chunk of the loss. A GPU needs long chunks to fill its cores; a CPU gains from ones that stay in its cache.
 LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
-WAITING_ROWS = 0.25  # the most row gradients that an embedding keeps apart, as a share of its rows
 
 
 def loss_chunk_tokens(rows: int, dim: int, itemsize: int, device_type: str) -> int:
@@ -87,6 +86,12 @@ class Workload:
     def tables(self, first: bool, last: bool) -> int:
         """How many of the embedding and the head a rank stores."""
         return 1 if first and last and self.spec.tie_embeddings else first + last
+
+    def embedding_waits(self, layout: Layout) -> bool:
+        """Whether the gradients of the rows that a step reads take far less memory than that of the whole table."""
+        shares_gradient = self.spec.tie_embeddings and layout.pp == 1
+        once_a_step = layout.engine == "torch" and layout.zero < 2 and not shares_gradient
+        return once_a_step and 2 * self.step_tokens / layout.copies <= self.share(layout).vocabulary
 
     def uses_fsdp(self, layout: Layout) -> bool:
         return layout.copies > 1 or self.precision != "fp32" or layout.force_fsdp

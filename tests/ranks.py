@@ -9,12 +9,15 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from shardline.train.cpu_tuning import schedule_as_batch
+
 TIMEOUT_SECONDS = 400
 
 
 def _serve(connection, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    schedule_as_batch()
     for store, ranks, device_type, function, args in iter(connection.recv, None):
         try:
             device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")

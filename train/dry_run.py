@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 from ..conf.schema import OptimConfig
 from ..model.batch import Batch
 from ..model.errors import UserError
+from ..parallel import collectives
 from ..parallel.activations import message_buffers
 from ..parallel.layout import Layout
 from ..parallel.memory import rank_memory
@@ -72,7 +73,9 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
     faking = ExitStack if real else partial(_faking, fakes)
     # Stages vote on whether they need a trial pass to find their shapes. Ours never do, but no votes would come.
     voting = mock.patch.object(PipelineStage, "_warmup_backward_result", lambda *_, **__: torch.tensor(1), create=True)
-    with explaining_out_of_memory(layout), voting:
+    # Fakes lie on the CPU, but must keep what the planned device's collectives would.
+    as_planned = mock.patch.object(collectives, "BY_ALL_TO_ALL", ("cpu",) * (work.device_type == "cpu"))
+    with explaining_out_of_memory(layout), voting, as_planned:
         with faking():
             model = parallelize(work, layout, mesh)
         engine = Engine(model, OptimConfig(name=work.optimizer))  # Muon's ranks swap real messages here

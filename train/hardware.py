@@ -1,6 +1,5 @@
 """The machine that a rank runs on."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -8,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import psutil
 import torch
@@ -88,15 +88,6 @@ def describe(device: torch.device, ranks: int) -> str:
     return f"{ranks} {kind}{'s' if ranks > 1 else ''}"
 
 
-def keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, and the next step then pays a page fault for each 4 KiB."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
-
-
 def peak_memory(device: torch.device) -> int:
     """Bytes of tensors on a GPU; resident bytes of the process on a CPU."""
     if device.type == "cuda":
@@ -116,8 +107,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 4096 if on_gpu else 512
     matrix = torch.rand(size, size, device=device, dtype=dtype)
     (matrix @ matrix)[0, 0].item()  # the first call sets the library up
-    start, products = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < 0.1:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < 0.1:
         (matrix @ matrix)[0, 0].item()
-        products += 1
-    return products * 2 * size**3 / elapsed
+        times.append(time.perf_counter())
+    return 2 * size**3 / min(end - start for start, end in pairwise(times))  # others are busy starting too

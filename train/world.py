@@ -14,6 +14,7 @@ from ..model.errors import UserError, first_line
 from ..parallel.layout import Layout
 from . import hardware
 from .agreement import require_same_settings
+from .cpu_tuning import keep_freed_memory, schedule_as_batch
 from .job import check_gpus, checked_layout, degrees, less_memory
 from .launcher import Place, choose_interfaces, open_store
 from .team import Team
@@ -44,7 +45,8 @@ def joining(config: Config) -> Iterator[World]:
         device = torch.device("cuda", place.local_rank)
         torch.cuda.set_device(device)
     else:
-        hardware.keep_freed_memory()
+        keep_freed_memory()
+        schedule_as_batch()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // place.local_ranks, 1))
     choose_interfaces(place)

@@ -194,6 +194,7 @@ def test_a_pretrained_model_needs_only_its_config(workspace, capsys, saved_model
     [
         "model=llama3_8b model.layers=8 parallel.dp=8 parallel.zero=3",
         "model=llama3_1b parallel.tp=2 parallel.pp=2 parallel.schedule=zero_bubble",
+        "model=llama3_8b parallel.tp=8 parallel.recompute=selective data.seq_len=8192",
     ],
 )
 def test_a_dry_run_needs_the_memory_that_was_predicted(overrides):

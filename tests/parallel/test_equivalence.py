@@ -27,6 +27,7 @@ GRIDS = {
     "tp2-pp2-dp2": layout(tp=2, pp=2, dp=2),
 }
 HEAVY_HEAD = replace(TIED, vocab_size=2001)  # outweighs the blocks, so the last stage has none
+MANY_WORDS = replace(LLAMA, vocab_size=2001)  # a step reads so few rows that the embedding's gradient waits
 NINE_HEADS = replace(TIED, heads=9, kv_heads=3, head_dim=8)  # as SmolLM2-135M has
 MQA = replace(LLAMA, heads=3, kv_heads=1, head_dim=16, qkv_bias=True, qk_norm=True, sliding_window=11)
 
@@ -83,6 +84,9 @@ CASES = {
     "compiled-t5-tp2": Case(T5, GRIDS["tp2"], compile=True),
     "compiled-original-zero-bubble": Case(ORIGINAL, layout(pp=2, schedule="zero_bubble"), compile=True),
     "compiled-bert": Case(BERT, layout(), compile=True),
+    "waiting-embedding-tp2-dp2": Case(MANY_WORDS, layout(tp=2, dp=2, unit_entries=10**6)),
+    "waiting-embedding-zero-bubble": Case(HEAVY_HEAD, layout(pp=2, dp=2, schedule="zero_bubble", micro_batch_size=1)),
+    "waiting-embedding-t5": Case(replace(T5, vocab_size=2001), layout(pp=2, schedule="interleaved", round_depth=1)),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),

@@ -1,9 +1,13 @@
+import pytest
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from shardline.model.spec import ModelSpec
+from shardline.parallel.activations import Activations
 from shardline.parallel.layout import RECOMPUTE_MODES, Layout
+from shardline.parallel.workload import Workload
 
+from ..samples import SEQ_LEN
 from .harness import Case, build_engine, microbatches
 
 
@@ -21,3 +25,25 @@ def test_each_mode_holds_less_than_the_one_before(ranks):
     none, selective, full = (ranks.run(1, "cpu", memory_held_for_backward, mode)[0] for mode in RECOMPUTE_MODES)
     assert selective < 0.7 * none
     assert full < 0.4 * selective
+
+
+def bytes_saved(device, tp, recompute):
+    """What a compiled block keeps beside its weights, and the planner's count of that."""
+    spec = ModelSpec(dim=128, layers=1, heads=4, kv_heads=2, ffn_dim=256, vocab_size=257)
+    case = Case(spec, Layout(tp=tp, recompute=recompute), compile=True)
+    engine, outputs = build_engine(device, case), []
+    stage = engine.model.pipeline.stages[0]
+    stage.blocks["0"].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
+    stage.features(microbatches(engine, case, 0).batches[0])
+    sizes = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in outputs[0].grad_fn.saved_tensors
+    }
+    weights = {weight.data_ptr() for weight in stage.parameters()}
+    predicted = Activations(Workload(spec, SEQ_LEN, 1, "fp32", "cpu"), case.layout, 0, (1,), (1,)).block
+    return sum(size for address, size in sizes.items() if address not in weights), predicted
+
+
+@pytest.mark.parametrize("tp, recompute", [(1, "none"), (1, "selective"), (2, "none"), (2, "selective")])
+def test_a_compiled_block_keeps_only_what_the_planner_counts(ranks, tp, recompute):
+    for saved, predicted in ranks.run(tp, "cpu", bytes_saved, tp, recompute):
+        assert saved == pytest.approx(predicted, rel=0.08)  # the rest is the rotary table, which all blocks share

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,9 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.model.batch import NO_TARGET
 from shardline.model.spec import ModelSpec
+from shardline.parallel.layout import Layout
 from shardline.parallel.vocabulary import FusedHead
 
-from ..samples import relative_error
+from ..samples import LLAMA, relative_error
+from .harness import Case, build_engine, microbatches
 
 VOCABULARY, DIM = 20_000, 16
 
@@ -57,3 +61,18 @@ def test_fused_loss_matches_fp64(run_on, count, spread):
 def test_no_tensor_grows_with_tokens_times_vocabulary(ranks):
     [(_, few)], [(_, many)] = (ranks.run(1, "cpu", fused_and_exact, tokens, 1) for tokens in (416, 1664))
     assert many == few < 416 * VOCABULARY
+
+
+def embedding_has_gradient_by_pass(device, vocabulary):
+    case = Case(replace(LLAMA, vocab_size=vocabulary), Layout(micro_batch_size=2))
+    engine, found = build_engine(device, case), []
+    embedding = engine.model.pipeline.stages[0].embedding
+    embedding.register_forward_pre_hook(lambda module, _: found.append(module.weight.grad is not None))
+    engine.compute_gradients(microbatches(engine, case, 0))
+    return [*found, embedding.weight.grad is not None]
+
+
+@pytest.mark.parametrize("vocabulary, passes_without", [(257, 1), (2001, 4)])
+def test_a_large_embedding_gets_its_gradient_only_in_the_last_pass(ranks, vocabulary, passes_without):
+    [found] = ranks.run(1, "cpu", embedding_has_gradient_by_pass, vocabulary)
+    assert found == [False] * passes_without + [True] * (5 - passes_without)

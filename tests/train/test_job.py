@@ -26,13 +26,30 @@ def test_precision_follows_the_hardware():
     "overrides, ranks, expected",
     [
         ("model=gpt2 data.seq_len=1024 train.batch_size=512", 8, (1, 64, "none")),
-        ("model=llama3_8b data.seq_len=8192 train.batch_size=64", 8, (3, 1, "none")),
+        ("model=llama3_8b data.seq_len=8192 train.batch_size=64", 8, (2, 1, "none")),
         ("model=llama2_70b data.seq_len=4096 train.batch_size=64", 32, (3, 2, "full")),
     ],
 )
 def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
     layout = job_for(H100, ranks, *overrides.split()).layout
     assert (layout.zero, layout.micro_batch_size, layout.recompute) == expected
+
+
+@pytest.mark.parametrize(
+    "overrides, ranks, schedule",
+    [
+        ("parallel.pp=2", 2, "zero_bubble"),
+        ("parallel.pp=2 parallel.schedule=1f1b", 2, "1f1b"),
+        ("parallel.pp=2 train.batch_size=3", 2, "1f1b"),
+        ("parallel.pp=2 parallel.tp=2", 4, "1f1b"),
+        ("parallel.pp=2 train.precision=fp8", 2, "1f1b"),
+        ("parallel.pp=8 model=llama3_8b data.seq_len=8192 train.batch_size=64", 8, "1f1b"),
+        ("parallel.dp=2", 2, "1f1b"),
+    ],
+)
+def test_a_pipeline_runs_zero_bubble_where_that_gains_and_fits(overrides, ranks, schedule):
+    job = job_for(H100, ranks, *overrides.split())
+    assert job.layout.schedule == job.config.parallel.schedule == schedule
 
 
 @pytest.mark.parametrize("optimizer, rates", [("muon", [2e-2, 3.1e-4]), ("adamw", [3e-3, 3e-4])])

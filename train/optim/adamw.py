@@ -12,17 +12,19 @@ class AdamW:
         """`lr_factor` leaves the decay per step as it is."""
         self.config = config
         self.lr_factor = lr_factor
-        self.shards = [shard for shard in shards if shard.weight.numel()]
+        shards = [shard for shard in shards if shard.weight.numel()]
         self.state = {
-            kind: {shard: torch.zeros_like(shard.weight) for shard in self.shards} for kind in ("exp_avg", "exp_avg_sq")
+            kind: {shard: torch.zeros_like(shard.weight) for shard in shards} for kind in ("exp_avg", "exp_avg_sq")
         }
+        # Matrices decay. Norm weights and biases do not.
+        self.groups = [
+            (members, weight_decay)
+            for ndim, weight_decay in ((2, config.weight_decay), (1, 0.0))
+            if (members := [shard for shard in shards if shard.weight.ndim == ndim])
+        ]
 
     def step(self, lr: float, gradient_scale: float, updates: int) -> None:
-        # Matrices decay. Norm weights and biases do not.
-        for ndim, weight_decay in ((2, self.config.weight_decay), (1, 0.0)):
-            shards = [shard for shard in self.shards if shard.weight.ndim == ndim]
-            if not shards:
-                continue
+        for shards, weight_decay in self.groups:
             device = shards[0].weight.device
             adamw(
                 [shard.weight for shard in shards],

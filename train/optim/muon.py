@@ -41,9 +41,10 @@ class Muon:
     def step(self, lr: float, gradient_scale: float, updates: int) -> None:
         beta = momentum_at(self.config, updates)
         for shard, momentum in self.state["momentum"].items():
-            momentum.mul_(beta).add_(shard.gradient, alpha=gradient_scale)
+            gradient = shard.gradient
+            momentum.mul_(beta).add_(gradient, alpha=gradient_scale)
             # Nesterov's look-ahead overwrites the gradient. Its scale does not matter: orthogonalising removes it.
-            shard.gradient.add_(momentum, alpha=beta / gradient_scale)
+            gradient.add_(momentum, alpha=beta / gradient_scale)
             shard.weight.mul_(1 - lr * self.config.weight_decay)
         for shard, piece, update in self.exchange.transform_gradients(orthogonalise, self.dtype):
             piece.in_stored(shard.weight).add_(update, alpha=-lr * ADAMW_RMS * math.sqrt(max(piece.shape)))
