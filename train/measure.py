@@ -23,7 +23,7 @@ from . import hardware
 MOST_CPU_RANKS = 8  # each is a process with its own torch, so more would cost memory and start-up for little
 GPU_LATENCY, GPU_BLOCK_SECONDS = Device.latency, Device.block_seconds  # these take a whole job to measure
 # gloo's collectives beside a bare socket: how many messages' time a hop takes, and what share of its rate they reach.
-GLOO_OVERHEAD, GLOO_EFFICIENCY = 40, 0.3
+GLOO_OVERHEAD, GLOO_EFFICIENCY = 20, 0.6
 
 
 def measured(given: Device, config: Config, local_ranks: int | None) -> Device:

@@ -102,6 +102,7 @@ def sample_sharded(device, case):
         Case(NINE_HEADS, Layout(tp=2, pp=2, dp=2, zero=3, unit_entries=0)),
         Case(MQA, Layout(tp=2, dp=2, unit_entries=0, recompute="full")),
         Case(GPT2, Layout(tp=2, pp=2, schedule="interleaved")),
+        Case(GPT2, Layout(pp=2, dp=2, schedule="zero_bubble")),
     ],
 )
 def test_every_layout_draws_the_same_sample(run_on, case):
