@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers, help="default: all")
     parser.add_argument("--steps", type=int, default=4, help=f"timed steps, after {UNTIMED_STEPS} untimed ones")
     parser.add_argument("--micro-batches", nargs="+", type=int, help="for the peers, instead of the shape's own")
-    parser.add_argument("--allocator", action="store_true", help="also run each peer with shardline's CPU tuning")
+    parser.add_argument("--tuned-peers", action="store_true", help="also run each peer with shardline's CPU tuning")
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the peers' compiler caches, N at a time")
     args = parser.parse_args()
     args.shapes = args.shapes or DEFAULT_SHAPES[args.device]
@@ -76,7 +76,7 @@ def warm_caches(runner: Runner, jobs: list[Job], workers: int) -> None:
         list(pool.map(runner.run, small))
 
 
-def run_contest(runner: Runner, blank: Row, jobs: list[Job], allocator: bool) -> Iterator[Row]:
+def run_contest(runner: Runner, blank: Row, jobs: list[Job], tuned_peers: bool) -> Iterator[Row]:
     # On CPU, memory is measured per process, so each job needs its own.
     groups = [jobs] if jobs[0].device == "cuda" else [[job] for job in jobs]
     speeds: list[float] = []
@@ -85,7 +85,7 @@ def run_contest(runner: Runner, blank: Row, jobs: list[Job], allocator: bool) ->
             row = fill_row(blank, job, outcome)
             speeds.append(row.tokens_per_s)
             yield row
-    if allocator and not blank.is_ours and any(speeds):
+    if tuned_peers and not blank.is_ours and any(speeds):
         job = replace(jobs[speeds.index(max(speeds))], tuned=True)
         yield fill_row(blank, job, *runner.run(job))
 
@@ -123,7 +123,7 @@ def main() -> None:
         if args.warm:
             warm_caches(runner, [job for _, jobs in plan for job in jobs], args.warm)
         for blank, jobs in plan:
-            for row in run_contest(runner, blank, jobs, args.allocator):
+            for row in run_contest(runner, blank, jobs, args.tuned_peers):
                 print(row, flush=True)
                 rows.append(row)
                 results = {"machine": asdict(hardware), "precision": args.precision, "rows": list(map(asdict, rows))}

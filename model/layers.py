@@ -76,8 +76,9 @@ class Attention(nn.Module):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotations is not None:
-            # As a view, V would keep the unrotated Q and K in memory until the backward pass.
-            q, k, v = rotate(q, rotations), rotate(k, rotations), v.contiguous()
+            q, k = rotate(q, rotations), rotate(k, rotations)
+            # As a view, V would keep the unrotated Q and K until the backward pass, where only their norms need them.
+            v = v if self.q_norm else v.contiguous()
         if self.unscaled:
             q = q * math.sqrt(self.head_dim)  # every kernel divides by this
         return self.out(self.attend(q, k, v, mask).flatten(1))

@@ -23,7 +23,7 @@ class RelativeBias(nn.Module):
         distances, exact = (-offsets).clamp_min(0) if self.causal else offsets.abs(), buckets // 2
         spread = (distances.clamp_min(exact).float() / exact).log() / math.log(self.reach / exact) * (buckets - exact)
         rows = torch.where(distances < exact, distances, (exact + spread.long()).clamp_max(buckets - 1))
-        return self.weight[rows if self.causal else rows + buckets * (offsets > 0)].T
+        return self.weight.T[:, rows if self.causal else rows + buckets * (offsets > 0)]
 
 
 def bias_between(by_offset: Tensor, queries: Tensor, keys: Tensor) -> Tensor:

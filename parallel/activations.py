@@ -74,6 +74,8 @@ def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str)
     # The residual stream and what the norms make of it; what attention reads and writes; the FFN.
     saved = 2 * (own + spec.dim) + 2 * (share.attending_q + share.attending_kv) + share.ffn
     saved += share.up * (spec.activation != "relu") + _scores_per_token(work, layout, stack)
+    if spec.qk_norm:
+        saved += share.q + share.kv * (1 + (layout.cp > 1))  # the norms' inputs, and V that lies beside them
     if layout.cp > 1:
         saved += share.q  # attention's output, in a second order
     if not work.compile:

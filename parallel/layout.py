@@ -30,6 +30,7 @@ class Layout:
     recompute: str = "none"
     unit_entries: int = 2**22  # smaller modules share an FSDP unit, or the latency of its collectives would dominate
     force_fsdp: bool = False  # also for one copy in fp32, which has no need of it
+    embedding_waits: bool | None = None  # None: as suits the workload
     round_depth: int = 16  # see `microbatches_per_round`
 
     @property

@@ -134,10 +134,11 @@ def _check_rows(layout: Layout, batch_size: int) -> None:
         )
     if not micro_batch_sizes(layout, batch_size):
         unit = layout.dp * layout.pp
+        other = "1f1b" if batch_size >= unit else "gpipe"
         raise UserError(
             f"train.batch_size={batch_size} cannot be cut into the microbatches that parallel.pp={layout.pp} needs "
             f"with parallel.schedule={layout.schedule}. Choose train.batch_size from: {unit}, {2 * unit}, {3 * unit}, "
-            "..., or set parallel.schedule=gpipe."
+            f"..., or set parallel.schedule={other}."
         )
 
 

@@ -53,8 +53,8 @@ class ShardedEmbedding(nn.Module):
     def learn(self, learner: Tensor, rows: Tensor, gradients: Tensor) -> None:
         self._waiting.append((rows, gradients))
         if self.in_last_backward or not self.waits:
-            for rows, gradients in self._waiting:
-                gradient_of(learner).index_add_(0, rows, gradients.float())
+            for read, values in self._waiting:
+                gradient_of(learner).index_add_(0, read, values.float())
             self._waiting.clear()
 
 
@@ -73,7 +73,7 @@ class _Embed(torch.autograd.Function):
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite each row with exp(row - shift), for a shift that avoids overflow. Returns the shifts and new sums."""
-    shift = logits.float().amax(1, keepdim=True)
+    shift = logits.float().amax(1, keepdim=True)  # a cast after this would split the compiled loop in two
     powers = (logits - shift).exp()
     logits.copy_(powers)
     return shift, powers.sum(1, keepdim=True)

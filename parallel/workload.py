@@ -89,6 +89,8 @@ class Workload:
 
     def embedding_waits(self, layout: Layout) -> bool:
         """Whether the gradients of the rows that a step reads take far less memory than that of the whole table."""
+        if layout.embedding_waits is not None:
+            return layout.embedding_waits
         shares_gradient = self.spec.tie_embeddings and layout.pp == 1
         once_a_step = layout.engine == "torch" and layout.zero < 2 and not shares_gradient
         return once_a_step and 2 * self.step_tokens / layout.copies <= self.share(layout).vocabulary

@@ -77,7 +77,7 @@ def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layou
         zero_ranks=parallel.zero_ranks,
         engine=parallel.engine,
         offload=bool(parallel.offload),
-        schedule=parallel.schedule or Layout.schedule,
+        schedule=parallel.schedule or ("interleaved" if len(parallel.split) > parallel.pp > 1 else "1f1b"),
         split=tuple(parallel.split),
     )
     return replace(layout, zero_ranks=layout.hybrid_ranks(local_ranks or ranks)) if parallel.hybrid else layout
@@ -225,4 +225,5 @@ def _schedules(work: Workload, layout: Layout, micro_batch_size: int) -> list[st
     """Fastest first. The matmuls that zero-bubble puts off neither run in fp8, nor hide TP's collectives."""
     deferring = replace(layout, schedule="zero_bubble")
     gains = layout.pp > 1 and layout.tp == 1 and work.precision != "fp8"
-    return ["zero_bubble"] * (gains and micro_batch_size in micro_batch_sizes(deferring, work.batch_size)) + ["1f1b"]
+    suits = micro_batch_size in micro_batch_sizes(deferring, work.batch_size)
+    return ["zero_bubble"] * (gains and suits) + [layout.schedule]

@@ -13,14 +13,16 @@ from .planning import workload_of
 
 MOST_ROWS = 2  # of a microbatch: more would show nothing new
 HIGHEST_RATE = 1e-3  # above this, rounding soon grows as large as a fault
-ALONE = Layout(recompute="full")
+ALONE = Layout(recompute="full", embedding_waits=False)
 
 
 def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     """The job on its layout, the same on one process, and in words what was changed."""
     config = job.config
     size = min(job.layout.micro_batch_size, MOST_ROWS)
-    layout = replace(job.layout, micro_batch_size=size, force_fsdp=job.work.uses_fsdp(job.layout))
+    # The trial takes the run's paths, which fp32 and a smaller batch would change.
+    fsdp, waits = job.work.uses_fsdp(job.layout), job.work.embedding_waits(job.layout)
+    layout = replace(job.layout, micro_batch_size=size, force_fsdp=fsdp, embedding_waits=waits)
     passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
     rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
 

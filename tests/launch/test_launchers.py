@@ -40,6 +40,18 @@ def test_one_machine_listens_on_loopback_only(workspace, launcher):
     assert_matches_one_process(5)
 
 
+@pytest.mark.parametrize("own", [None, "glibc.malloc.arena_max=2"])
+def test_cpu_ranks_are_tuned_unless_the_user_has_done_so(workspace, monkeypatch, own):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    if own:
+        monkeypatch.setenv("GLIBC_TUNABLES", own)
+    with running("shardline.launch", "train", *ENDLESS, "train.device=cpu") as job:
+        job.wait_for_step(1)
+        # Some versions of glibc cut the variable at its first colon, where others look it up.
+        assert job.rank(0).environ()["GLIBC_TUNABLES"].split(":")[0] == (own or "glibc.malloc.hugetlb=1")
+        assert os.sched_getscheduler(job.rank(0).pid) == os.SCHED_BATCH
+
+
 def test_accelerate_starts_the_ranks_and_nothing_more(workspace):
     options = "--multi_gpu", "--num_processes=2", "--mixed_precision=bf16", f"--main_process_port={free_port()}"
     result = python_module("accelerate.commands.launch", *options, "-m", "shardline.train", *ENDLESS, "train.stop_at=4")

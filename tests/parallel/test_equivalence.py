@@ -84,7 +84,7 @@ CASES = {
     "compiled-t5-tp2": Case(T5, GRIDS["tp2"], compile=True),
     "compiled-original-zero-bubble": Case(ORIGINAL, layout(pp=2, schedule="zero_bubble"), compile=True),
     "compiled-bert": Case(BERT, layout(), compile=True),
-    "waiting-embedding-tp2-dp2": Case(MANY_WORDS, layout(tp=2, dp=2, unit_entries=10**6)),
+    "waiting-embedding-tp2-cp2": Case(MANY_WORDS, layout(tp=2, cp=2, unit_entries=10**6)),
     "waiting-embedding-zero-bubble": Case(HEAVY_HEAD, layout(pp=2, dp=2, schedule="zero_bubble", micro_batch_size=1)),
     "waiting-embedding-t5": Case(replace(T5, vocab_size=2001), layout(pp=2, schedule="interleaved", round_depth=1)),
     "pp3": Case(TIED, layout(pp=3)),
@@ -176,6 +176,7 @@ BF16_CASES = {
     "t5-pp2": Case(T5, layout(pp=2), precision="bf16"),
     "speech": Case(replace(SPEECH, activation="gelu"), layout(), precision="bf16"),  # ReLU's gradient jumps
     "bert": Case(BERT, layout(), precision="bf16"),
+    "waiting-embedding": Case(MANY_WORDS, layout(dp=2), precision="bf16"),
     "zero-bubble-cp2": Case(TIED, layout(pp=2, cp=2, zero=2, schedule="zero_bubble"), precision="bf16"),
     "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),

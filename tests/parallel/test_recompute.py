@@ -27,9 +27,9 @@ def test_each_mode_holds_less_than_the_one_before(ranks):
     assert full < 0.4 * selective
 
 
-def bytes_saved(device, tp, recompute):
+def bytes_saved(device, tp, recompute, qk_norm):
     """What a compiled block keeps beside its weights, and the planner's count of that."""
-    spec = ModelSpec(dim=128, layers=1, heads=4, kv_heads=2, ffn_dim=256, vocab_size=257)
+    spec = ModelSpec(dim=128, layers=1, heads=4, kv_heads=2, ffn_dim=256, vocab_size=257, qk_norm=qk_norm)
     case = Case(spec, Layout(tp=tp, recompute=recompute), compile=True)
     engine, outputs = build_engine(device, case), []
     stage = engine.model.pipeline.stages[0]
@@ -43,7 +43,9 @@ def bytes_saved(device, tp, recompute):
     return sum(size for address, size in sizes.items() if address not in weights), predicted
 
 
-@pytest.mark.parametrize("tp, recompute", [(1, "none"), (1, "selective"), (2, "none"), (2, "selective")])
-def test_a_compiled_block_keeps_only_what_the_planner_counts(ranks, tp, recompute):
-    for saved, predicted in ranks.run(tp, "cpu", bytes_saved, tp, recompute):
+@pytest.mark.parametrize(
+    "tp, recompute, qk_norm", [(1, "none", False), (1, "none", True), (2, "none", False), (2, "selective", False)]
+)
+def test_a_compiled_block_keeps_only_what_the_planner_counts(ranks, tp, recompute, qk_norm):
+    for saved, predicted in ranks.run(tp, "cpu", bytes_saved, tp, recompute, qk_norm):
         assert saved == pytest.approx(predicted, rel=0.08)  # the rest is the rotary table, which all blocks share

@@ -6,6 +6,7 @@ from shardline.parallel.workload import Workload
 from shardline.train.folder import run_dir_of
 from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
+from shardline.train.trial import trial_jobs
 
 from ..commands import compose, in_process
 
@@ -45,11 +46,20 @@ def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
         ("parallel.pp=2 train.precision=fp8", 2, "1f1b"),
         ("parallel.pp=8 model=llama3_8b data.seq_len=8192 train.batch_size=64", 8, "1f1b"),
         ("parallel.dp=2", 2, "1f1b"),
+        ("parallel.pp=2 parallel.split=[1,1,1,1]", 2, "zero_bubble"),
+        ("parallel.pp=2 parallel.split=[1,1,1,1] parallel.tp=2", 4, "interleaved"),
     ],
 )
 def test_a_pipeline_runs_zero_bubble_where_that_gains_and_fits(overrides, ranks, schedule):
     job = job_for(H100, ranks, *overrides.split())
     assert job.layout.schedule == job.config.parallel.schedule == schedule
+
+
+@pytest.mark.parametrize("rows, waits", [(16, True), (256, False)])
+def test_verify_treats_the_embedding_as_the_run_would_and_its_reference_plainly(rows, waits):
+    job = job_for(H100, 2, "parallel.pp=2", "model.vocab_size=5000", "data.seq_len=32", f"train.batch_size={rows}")
+    spread, alone, _ = trial_jobs(job, H100)
+    assert [each.work.embedding_waits(each.layout) for each in (job, spread, alone)] == [waits, waits, False]
 
 
 @pytest.mark.parametrize("optimizer, rates", [("muon", [2e-2, 3.1e-4]), ("adamw", [3e-3, 3e-4])])
