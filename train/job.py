@@ -68,6 +68,7 @@ def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layou
     """Unchecked. Data parallelism takes the ranks left over. `local_ranks` share a machine: by default, all."""
     parallel = config.parallel
     dp = parallel.dp or max(ranks // (parallel.tp * parallel.pp * parallel.cp), 1)
+    looping = parallel.pp > 1 and len(parallel.split) >= 2 * parallel.pp
     layout = Layout(
         tp=parallel.tp,
         pp=parallel.pp,
@@ -77,7 +78,7 @@ def degrees(config: Config, ranks: int, local_ranks: int | None = None) -> Layou
         zero_ranks=parallel.zero_ranks,
         engine=parallel.engine,
         offload=bool(parallel.offload),
-        schedule=parallel.schedule or ("interleaved" if len(parallel.split) > parallel.pp > 1 else "1f1b"),
+        schedule=parallel.schedule or ("interleaved" if looping else "1f1b"),
         split=tuple(parallel.split),
     )
     return replace(layout, zero_ranks=layout.hybrid_ranks(local_ranks or ranks)) if parallel.hybrid else layout
