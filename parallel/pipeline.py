@@ -45,6 +45,9 @@ class _MicrobatchRunner(nn.Module):
 
     def forward(self, *flow: Tensor) -> Any:
         output = self.stage(self.waiting.popleft(), *() if self.stage.embedding else flow)
+        if self.stage.head and not self.stage.blocks:
+            # It reads no memory and no biases. torch 2.11 insists on gradients for them, and these are zeros.
+            output = sum((part[:0].sum() for part in flow[1:]), output)
         # What only passes through is a buffer of the schedule's, on which hooks would pile up.
         parts = [output] if self.stage.head else [part.clone() if part.is_leaf else part for part in output]
         for part in parts:
