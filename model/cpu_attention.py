@@ -1,62 +1,82 @@
 """Causal attention within documents on the CPU, a tile of queries at a time.
 
-SDPA's CPU kernel skips nothing that a document mask rules out, and the causal half only in steps of 512 keys. So each
-tile calls it on just the keys from its document's or window's start to its own end. That loop depends on the data,
-and torch.compile sees it as two custom operators. They compute in fp32: the kernel's bf16 backward pass is slow.
+SDPA's CPU kernel skips nothing that a document mask rules out, the causal half only in steps of 512 keys, and is slow
+in bf16. Here each tile is a few batched matmuls and a softmax, on just the keys that its queries may see. That loop
+depends on the data, and torch.compile sees it as two custom operators.
 """
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-TILE = 64
+TILE = 64  # tiles and their keys start on multiples of this, since each new shape of a bf16 matmul is compiled
+MOST_SCORES = 2**20  # at a time, so that they stay in the cache
 
-# SDPA's own kernels. Only these private names give the log-sum-exp that a separate backward call needs.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, documents: Tensor | None) -> Tensor:
-    """Arguments and result are [tokens, heads, head_dim]."""
-    # Whole rows have the same tiles, and share each call. Documents are taken one by one, from a single long row.
-    rows = len(q) // seq_len if documents is None else 1
-    out, _ = _attention(*(_folded(heads, k.shape[1], rows) for heads in (q, k, v)), window, documents)
-    return out
+Index = tuple[slice, slice, slice]  # rows, KV heads, tokens
 
 
-def _folded(heads: Tensor, kv_heads: int, rows: int) -> Tensor:
-    """[kv_heads, rows, tokens x group, head_dim]. Queries that share a key head count as more queries of that head."""
-    return heads.reshape(rows, len(heads) // rows, kv_heads, -1, heads.shape[2]).movedim(2, 0).flatten(2, 3)
+class _Tile(NamedTuple):
+    queries: Index
+    keys: Index
+    too_old: Tensor | None  # added to the scores of the first keys, [queries, 1, keys]
 
 
-def _tiles(q: Tensor, k: Tensor, window: int, documents: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
-    """For folded tensors: the index of each tile's queries and keys, and its mask."""
-    group = q.shape[2] // k.shape[2]
-    masks = _last_tile_mask(window, group)
-    for first, end in pairwise([0, k.shape[2]] if documents is None else documents.tolist()):
-        for start in range(first, end, TILE):
-            oldest, stop = max(first, start - window + 1), min(start + TILE, end)
-            mask = masks[: (stop - start) * group, window - (start - oldest) : window + stop - start]
-            every = slice(None)
-            yield (every, every, slice(start * group, stop * group)), (every, every, slice(oldest, stop)), mask
+def _tiles(q: Tensor, window: int, documents: Tensor | None) -> Iterator[_Tile]:
+    rows, kv_heads, tokens, group, _ = q.shape
+    places = torch.arange(tokens)
+    firsts = 0 if documents is None else documents[torch.bucketize(places, documents, right=True) - 1]
+    oldest = (places - window + 1).clamp(min=firsts)  # the first key that each query sees
+    listed = oldest.tolist()
+    for start in range(0, tokens, TILE):
+        stop, first = min(start + TILE, tokens), listed[start] // TILE * TILE
+        too_old = None
+        if listed[stop - 1] > first:
+            too_old = torch.where(places[first : listed[stop - 1]] < oldest[start:stop, None, None], -torch.inf, 0)
+        heads = max(MOST_SCORES // ((stop - start) * group * (stop - first)), 1)
+        for some in product(_slices(rows, max(heads // kv_heads, 1)), _slices(kv_heads, heads)):
+            yield _Tile((*some, slice(start, stop)), (*some, slice(first, stop)), too_old)
 
 
-@lru_cache(maxsize=4)
-def _last_tile_mask(window: int, group: int) -> Tensor:
-    """For a tile that has `window` keys before it."""
-    hidden = torch.full((TILE, window + TILE), -torch.inf, dtype=torch.float32)
-    return (hidden.triu(window + 1) + hidden.tril()).repeat_interleave(group, dim=0)
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _empty_results(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The output is not folded, so that the next layer saves this same tensor for its backward pass."""
-    kv_heads, rows, tokens, head_dim = k.shape
-    out = q.new_empty(rows * tokens, kv_heads * (q.shape[2] // tokens), head_dim)
-    return out, q.new_empty(q.shape[:3], dtype=torch.float32)
+@lru_cache
+def _too_new(queries: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((queries, queries), -torch.inf, dtype=dtype).triu(1)[:, None]
+
+
+def _by_key_head(seq_len: int, documents: Tensor | None, kv_heads: int, *tensors: Tensor) -> list[Tensor]:
+    """Views as [rows, KV heads, tokens, group, head_dim]. Documents are taken from a single long row."""
+    rows = len(tensors[0]) // seq_len if documents is None else 1
+    return [each.unflatten(1, (kv_heads, -1)).unflatten(0, (rows, -1)).transpose(1, 2) for each in tensors]
+
+
+def _matrices(heads: Tensor) -> Tensor:
+    """One for each KV head. Queries that share that head count as more queries of it."""
+    return heads.contiguous().view(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
+
+
+def _scaled_product(left: Tensor, right: Tensor, head_dim: int) -> Tensor:
+    out = left.new_empty(*left.shape[:2], right.shape[2])
+    return out.baddbmm_(left, right, beta=0, alpha=head_dim**-0.5)
+
+
+def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
+    scores, count = _scaled_product(queries, keys.mT, queries.shape[2]), tile.queries[2].stop - tile.queries[2].start
+    by_token = scores.unflatten(1, (count, -1))
+    by_token[..., -count:].add_(_too_new(count, scores.dtype))
+    if tile.too_old is not None:
+        by_token[..., : tile.too_old.shape[2]].add_(tile.too_old.to(scores.dtype))
+    return torch.softmax(scores, 2, out=scores)
+
+
+def _empty_output(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape)
 
 
 def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,41 +84,46 @@ def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> 
 
 
 @torch.library.custom_op("shardline::cpu_attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tensor | None) -> tuple[Tensor, Tensor]:
-    (out, lse), folded = _empty_results(q, k), q.new_empty(q.shape)
-    q, k, v = q.float(), k.float(), v.float()
-    for queries, keys, mask in _tiles(q, k, window, documents):
-        folded[queries], lse[queries] = _flash(q[queries], k[keys], v[keys], attn_mask=mask)
-    by_token = folded.unflatten(2, (k.shape[2], -1)).movedim(0, 2)
-    out.view(by_token.shape).copy_(by_token)
-    return out, lse
+def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, documents: Tensor | None) -> Tensor:
+    """Arguments and result are [tokens, heads, head_dim]."""
+    result = _empty_output(q)
+    q, k, v, out = _by_key_head(seq_len, documents, k.shape[1], q, k, v, result)
+    for tile in _tiles(q, window, documents):
+        probabilities = _probabilities(_matrices(q[tile.queries]), _matrices(k[tile.keys]), tile)
+        part = out[tile.queries]
+        part.copy_(probabilities.bmm(_matrices(v[tile.keys])).view_as(part))
+    return result
 
 
 @torch.library.custom_op("shardline::cpu_attention_backward", mutates_args=())
 def _gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Tensor | None, window: int
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, seq_len: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = _zero_gradients(grad, q, k, v)
-    grad, out = (_folded(heads, *k.shape[:2]) for heads in (grad, out))
-    grad, q, k, v, out = (tensor.float() for tensor in (grad, q, k, v, out))
-    for queries, keys, mask in _tiles(q, k, window, documents):
-        inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
-        dq[queries], tile_dk, tile_dv = _flash_backward(*inputs, 0.0, False, attn_mask=mask)
-        dk[keys].add_(tile_dk)
-        dv[keys].add_(tile_dv)
-    return dq, dk, dv
+    results, head_dim = _zero_gradients(grad, q, k, v), q.shape[2]
+    grad, q, k, v, dq, dk, dv = _by_key_head(seq_len, documents, k.shape[1], grad, q, k, v, *results)
+    for tile in _tiles(q, window, documents):
+        queries, d_out = _matrices(q[tile.queries]), _matrices(grad[tile.queries])
+        keys, values = _matrices(k[tile.keys]), _matrices(v[tile.keys])
+        probabilities = _probabilities(queries, keys, tile)
+        d_probabilities = _scaled_product(d_out, values.mT, head_dim)
+        d_scores = torch.ops.aten._softmax_backward_data(d_probabilities, probabilities, 2, q.dtype)
+        tile_dq, tile_dk, tile_dv = dq[tile.queries], dk[tile.keys], dv[tile.keys]
+        tile_dq.copy_(d_scores.bmm(keys).view_as(tile_dq))
+        tile_dk.add_(d_scores.mT.bmm(queries).view_as(tile_dk))
+        tile_dv.add_(probabilities.mT.bmm(d_out).view_as(tile_dv))
+    return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, ctx.window, documents = inputs
-    ctx.save_for_backward(q, k, v, *output, documents)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    q, k, v, ctx.seq_len, ctx.window, documents = inputs
+    ctx.save_for_backward(q, k, v, documents)
 
 
-def _backward(ctx: Any, grad: Tensor, _lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    dq, dk, dv = _gradients(grad, *ctx.saved_tensors, ctx.window)
-    return dq, dk.to(dq.dtype), dv.to(dq.dtype), None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    dq, dk, dv = _gradients(grad, *ctx.saved_tensors, ctx.seq_len, ctx.window)
+    return dq, dk.to(dq.dtype), dv.to(dq.dtype), None, None, None
 
 
-_attention.register_fake(_empty_results)
-_attention.register_autograd(_backward, setup_context=_save)
+attend_on_cpu.register_fake(_empty_output)
+attend_on_cpu.register_autograd(_backward, setup_context=_save)
 _gradients.register_fake(_zero_gradients)

@@ -1,4 +1,4 @@
-"""Data parallelism and mixed precision, through FSDP2."""
+"""Data parallelism, through FSDP2."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -19,20 +19,22 @@ from .vocabulary import ShardedEmbedding
 
 
 def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
-    """Keep this rank's rows of every parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
-    if layout.copies == 1 and dtype == torch.float32 and not layout.force_fsdp:
-        return  # FSDP would only copy
+    """Keep this rank's rows of each parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
+    if layout.copies == 1:
+        return
 
-    for name, stored in pieces.items():
-        share = math.ceil(len(stage.get_parameter(name)) / layout.dp_shard)
-        pieces[name] = rows_of(stored, mesh.dp_shard.rank() * share, share)
+    tables = [table for table in (stage.embedding, stage.head) if table]
+    spread = {parameter for table in tables if table.copies for parameter in table.parameters()}  # they have no copies
+    for name, parameter in stage.named_parameters():
+        if parameter not in spread:
+            share = math.ceil(len(parameter) / layout.dp_shard)
+            pieces[name] = rows_of(pieces[name], mesh.dp_shard.rank() * share, share)
 
     # Casting inputs would round the rotary tables.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # FSDP wants one gradient dtype per unit and the vocabulary tables' is fp32, so they share a unit with nothing else.
     # If they are tied or small, they are left to the stage's own unit.
-    tables = [table for table in (stage.embedding, stage.head) if table]
-    if len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries):
+    if spread or (len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries)):
         tables = []
     blocks = list(stage.blocks.values())
     encoder = filter(None, (*blocks[: stage.encoder_blocks], stage.encoder_norm))
@@ -43,11 +45,11 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     early += stage.relative, stage.encoder_relative
     for modules in (*([module] for module in (*tables, *early) if module and _entries([module])), *runs):
         fully_shard(modules, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
-    fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False, ignored_params=spread)
     for table in tables:
         cast(FSDPModule, table).set_unshard_in_backward(False)  # their backward passes read no weights
 
-    for unit in _units(stage) if layout.copies > 1 else ():
+    for unit in _units(stage):
         # Gradients are summed, not averaged: ranks hold different numbers of targets.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
@@ -79,7 +81,7 @@ def add_and_reduce(stage: Transformer, products: list[Product], zero: int, last:
     while products:  # each is freed once it is used
         unit = state(products[-1].owner)
         add_weight_gradient(*products.pop()[1:])
-        if reducing and not (products and state(products[-1].owner) is unit):
+        if reducing and unit and not (products and state(products[-1].owner) is unit):
             unit._fsdp_param_group.post_backward()
     if reducing:
         state(stage)._root_post_backward_final_callback()

@@ -7,6 +7,8 @@ from torch import Tensor
 
 Learn = Callable[[Tensor, Tensor, Tensor], None]  # (weight, output's gradient, input): sees to the weight's gradient
 
+CPU_PRODUCT_ENTRIES = 2**19  # a CPU's bf16 matmul cannot add to fp32, so it makes pieces that stay in the cache
+
 
 def gradient_of(weight: Tensor) -> Tensor:
     if weight.grad is None:
@@ -24,4 +26,6 @@ def add_weight_gradient(weight: Tensor, output_gradient: Tensor, x: Tensor) -> N
     elif total.is_cuda:
         torch.addmm(total, output_gradient.T, x, out_dtype=total.dtype, out=total)
     else:
-        total += output_gradient.T @ x
+        rows = max(CPU_PRODUCT_ENTRIES // x.shape[1], 256)
+        for part, columns in zip(total.split(rows), output_gradient.split(rows, 1), strict=True):
+            part += columns.T @ x

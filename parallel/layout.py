@@ -29,8 +29,8 @@ class Layout:
     micro_batch_size: int = 1
     recompute: str = "none"
     unit_entries: int = 2**22  # smaller modules share an FSDP unit, or the latency of its collectives would dominate
-    force_fsdp: bool = False  # also for one copy in fp32, which has no need of it
     embedding_waits: bool | None = None  # None: as suits the workload
+    spread_vocabulary: bool | None = None  # likewise
     round_depth: int = 16  # see `microbatches_per_round`
 
     @property
@@ -95,9 +95,9 @@ def split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
     ]
 
 
-def padded_vocabulary(spec: ModelSpec, tp: int) -> int:
-    """Rows of the embedding and the head on each rank."""
-    return VOCABULARY_MULTIPLE * math.ceil(spec.vocab_size / (VOCABULARY_MULTIPLE * tp))
+def padded_vocabulary(spec: ModelSpec, ranks: int) -> int:
+    """Rows of the embedding and the head on each of the ranks that split them."""
+    return VOCABULARY_MULTIPLE * math.ceil(spec.vocab_size / (VOCABULARY_MULTIPLE * ranks))
 
 
 def context_heads(heads: int, kv_heads: int, cp: int) -> tuple[int, int]:

@@ -52,7 +52,7 @@ class _Rank:
         spec, share = work.spec, work.share(layout)
         counts = blocks_per_stage(work, layout)[pp_rank :: layout.pp]
         self.work, self.layout, self.size, self.shards = work, layout, work.itemsize, layout.dp_shard
-        self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, work.uses_fsdp(layout)
+        self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, layout.copies > 1
         self.rows = Activations(work, layout, pp_rank, counts, kinds)
         # From here on, sizes are in entries. See `shard_data` for the units.
         self.blocks, self.table = sum(counts), share.vocabulary * spec.dim

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ..model.parameters import ParameterMap, map_parameters
 from ..model.transformer import Transformer
@@ -36,7 +37,7 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
             use_fp8(stage)
         if layout.defers_weight_gradients:
             split_linear_layers(stage)
-        whole_on_tp = shard_tensors(stage, pieces, mesh.tp, mesh.device)
+        whole_on_tp = shard_tensors(stage, pieces, mesh, work.spreads_vocabulary(layout))
         if isinstance(stage.embedding, ShardedEmbedding):
             stage.embedding.waits = work.embedding_waits(layout)
         shard_context(stage, mesh.cp)
@@ -48,12 +49,14 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
 
             return shard_with_deepspeed(stage, pieces, whole_on_tp, mesh, layout, dtype, tuning or {})
         shard_data(stage, pieces, mesh, layout, dtype)
-        shards += _materialise(stage, pieces, whole_on_tp, mesh)
+        shards += _materialise(stage, pieces, whole_on_tp, mesh, dtype)
         stages[index] = stage
-    return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, dtype), shards)
+    return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, dtype, shards), shards)
 
 
-def _materialise(stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str], mesh: Mesh) -> list[Shard]:
+def _materialise(
+    stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str], mesh: Mesh, dtype: torch.dtype
+) -> list[Shard]:
     stage.to_empty(device=mesh.device)
     stage.tie_head()  # to_empty gives each module a parameter of its own
     shards = []
@@ -62,6 +65,10 @@ def _materialise(stage: Transformer, pieces: ParameterMap, whole_on_tp: set[str]
         if mesh.first_and_last and stage.spec.tie_embeddings and name in ("embedding.weight", "head.weight"):
             shared_over.append(mesh.first_and_last)
         owned = all(group.rank() == 0 for group in (mesh.dp_replicate, *shared_over))
-        shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned))
+        master = None
+        if dtype != torch.float32 and not isinstance(parameter, DTensor):  # FSDP rounds its own as it gathers them
+            master, parameter.data = parameter.data, parameter.data.to(dtype)
+            parameter.grad_dtype = torch.float32
+        shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned, master=master))
         shards[-1].weight.zero_()  # padding gets no gradient, so it stays zero
     return shards

@@ -17,6 +17,7 @@ from .data import add_and_reduce, before_backward, free_gathered_weights
 from .deferral import Product, defer_products
 from .layout import LOOPING, Layout, split_heads
 from .mesh import Mesh
+from .shards import Shard, round_masters
 
 SCHEDULES: dict[str, Any] = {
     "gpipe": pipelining.ScheduleGPipe,
@@ -65,9 +66,12 @@ class _MicrobatchRunner(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(
+        self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, dtype: torch.dtype, shards: Sequence[Shard] = ()
+    ) -> None:
         """`stages` are by their place in the pipeline."""
         self.stages = stages
+        self.shards = shards
         self.mesh = mesh
         self.layout = layout
         self.dtype = dtype
@@ -76,6 +80,7 @@ class Pipeline:
 
     def forward_backward(self, microbatches: Sequence[Batch]) -> Tensor:
         """The summed loss, or zero on a rank without the last stage. Every call must make rounds of one size."""
+        round_masters(self.shards)
         for runner in self.runners.values():
             runner.waiting = deque(microbatches)
         losses: list[Tensor] = []
@@ -96,6 +101,7 @@ class Pipeline:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """For calls of `forward`: no gradients, no dropout, and no compilation, which they are too few to repay."""
+        round_masters(self.shards)
         for stage in self.stages.values():
             stage.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):

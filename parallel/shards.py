@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -21,10 +21,11 @@ class Shard:
     # Groups whose ranks each hold a copy, and a part of its gradient. FSDP sees to the data-parallel one.
     shared_over: list[ProcessGroup]
     owned: bool  # true for exactly one of all the copies
+    master: Tensor | None = field(default=None, kw_only=True)  # the fp32 weight, if `parameter` is a rounding of it
 
     @property
     def weight(self) -> Tensor:
-        return _local(self.parameter)
+        return _local(self.parameter) if self.master is None else self.master
 
     @property
     def gradient(self) -> Tensor:
@@ -35,6 +36,13 @@ class Shard:
 def _local(tensor: Tensor) -> Tensor:
     """A GPU idles while the update looks these up, and the public `to_local` takes several times as long."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def round_masters(shards: Sequence[Shard]) -> None:
+    """Compute from now on with the weights as they are."""
+    for shard in shards:
+        if shard.master is not None:
+            shard.parameter.detach().copy_(shard.master)
 
 
 def sum_shared_gradients(shards: Sequence[Shard], device: torch.device) -> None:

@@ -142,7 +142,7 @@ class _Rates:
             exchange += 2 * self._collective(whole, layout.copies * layout.tp, 1, direct=True)
         if work.spec.tie_embeddings and first != last:
             exchange += 2 * self._collective(4 * table / shards, 2, layout.ranks // layout.pp, direct=True)
-        if not work.uses_fsdp(layout):
+        if layout.copies == 1:
             return update, exchange
 
         units = min(blocks, math.ceil(matrices / max(layout.unit_entries, 1))) + first + last

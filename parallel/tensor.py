@@ -17,6 +17,7 @@ from ..model.spec import ModelSpec
 from ..model.transformer import Transformer
 from .collectives import gather_features, gather_tokens, scatter_tokens
 from .layout import VOCABULARY_MULTIPLE, split_heads
+from .mesh import Mesh
 from .vocabulary import FusedHead, ShardedEmbedding
 
 OUTPUTS, INPUTS = 0, 1  # the dim of a weight that is split: column- and row-parallel, in Megatron's terms
@@ -24,24 +25,26 @@ PLAN = {"qkv": OUTPUTS, "kv": OUTPUTS, "out": INPUTS, "up": OUTPUTS, "down": INP
 KV_MULTIPLE = 8  # fp8 needs a multiple of 16 rows, which K and V make together
 
 
-def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup, device: torch.device) -> set[str]:
-    """Shard `stage` and its `pieces` in place. Returns the parameters that stay whole on every rank.
+def shard_tensors(stage: Transformer, pieces: ParameterMap, mesh: Mesh, spread_vocabulary: bool) -> set[str]:
+    """Shard `stage` and its `pieces` in place. Returns the parameters that stay whole on every tensor-parallel rank.
 
-    Each rank applies those to its own tokens or heads only, so their gradients must be summed over `group`.
+    Each rank applies those to its own tokens or heads only, so their gradients must be summed over the ranks.
     """
-    whole, shares = set(pieces), _shares(stage.spec, group)
+    group = mesh.tp
+    tables, copies = (mesh.stage, mesh.dp_shard) if spread_vocabulary else (group, None)
+    whole, shares = set(pieces), _shares(stage.spec, group, tables)
 
     def shard(name: str, dim: int) -> nn.Parameter:
         whole.remove(name)
         return _keep_shares(pieces, name, dim, shares)
 
     if stage.embedding:
-        stage.embedding = ShardedEmbedding(shard("embedding.weight", 0), group)
+        stage.embedding = ShardedEmbedding(shard("embedding.weight", 0), tables, copies)
     if stage.head:
         tied = "head.weight" not in pieces
         weight = stage.get_parameter("embedding.weight") if tied else shard("head.weight", 0)
         bias = shard("head.bias", 0) if "head.bias" in pieces else None
-        stage.head = FusedHead(stage.spec, weight, bias, group, device)
+        stage.head = FusedHead(stage.spec, weight, bias, tables, mesh.device, copies)
     if group.size() == 1:
         return set()
 
@@ -62,12 +65,12 @@ def shard_tensors(stage: Transformer, pieces: ParameterMap, group: ProcessGroup,
     return whole
 
 
-def _shares(spec: ModelSpec, group: ProcessGroup) -> dict[str, range]:
+def _shares(spec: ModelSpec, group: ProcessGroup, tables: ProcessGroup) -> dict[str, range]:
     """This rank's features of each logical parameter. Any past its end are padding."""
 
-    def even(features: int, multiple: int = 1) -> range:
-        share = multiple * math.ceil(features / (multiple * group.size()))
-        return range(group.rank() * share, (group.rank() + 1) * share)
+    def even(features: int, multiple: int = 1, over: ProcessGroup = group) -> range:
+        share = multiple * math.ceil(features / (multiple * over.size()))
+        return range(over.rank() * share, (over.rank() + 1) * share)
 
     own_heads = split_heads(spec, group.size())[group.rank()]
     queries, keys = (range(heads.start * spec.head_dim, heads.stop * spec.head_dim) for heads in own_heads)
@@ -77,7 +80,7 @@ def _shares(spec: ModelSpec, group: ProcessGroup) -> dict[str, range]:
         **dict.fromkeys(("q", "out"), queries),
         **dict.fromkeys(("k", "v"), keys),
         **dict.fromkeys(("gate", "up", "down"), even(spec.ffn_dim)),
-        **dict.fromkeys(("embedding", "head"), even(spec.vocab_size, VOCABULARY_MULTIPLE)),
+        **dict.fromkeys(("embedding", "head"), even(spec.vocab_size, VOCABULARY_MULTIPLE, tables)),
     }
 
 

@@ -1,4 +1,6 @@
-"""The embedding and the head, each split by vocabulary over the tensor-parallel ranks (of which there may be one).
+"""The embedding and the head, each split by vocabulary over a `group` of ranks (of which there may be one).
+
+Those are the tensor-parallel ranks, or all of a stage's. In that case its `copies` have other tokens, and swap them.
 
 Their gradients are the largest tensors in a model, so both add theirs straight into an fp32 `weight.grad`. Autograd
 would make a whole new one for every microbatch. With `through_autograd`, for an engine that relies on autograd's
@@ -32,6 +34,10 @@ def _locate(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, T
     return inside, (inside == rows)[:, None]
 
 
+def _of_all(ids: Tensor, copies: ProcessGroup | None) -> Tensor:
+    return all_gather(ids, copies) if copies else ids
+
+
 class ShardedEmbedding(nn.Module):
     """From all tokens to the vectors of this rank's share of them.
 
@@ -39,16 +45,16 @@ class ShardedEmbedding(nn.Module):
     step's last backward pass, when the activations have gone.
     """
 
-    def __init__(self, weight: nn.Parameter, group: ProcessGroup) -> None:
+    def __init__(self, weight: nn.Parameter, group: ProcessGroup, copies: ProcessGroup | None = None) -> None:
         super().__init__()
         self.weight = weight
-        self.group = group
+        self.group, self.copies = group, copies
         self.through_autograd = False
         self.waits, self.in_last_backward = False, True
         self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return cast(Tensor, _Embed.apply(self.weight, tokens, self))
+        return cast(Tensor, _Embed.apply(self.weight, _of_all(tokens, self.copies), self))
 
     def learn(self, learner: Tensor, rows: Tensor, gradients: Tensor) -> None:
         self._waiting.append((rows, gradients))
@@ -74,9 +80,9 @@ class _Embed(torch.autograd.Function):
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite each row with exp(row - shift), for a shift that avoids overflow. Returns the shifts and new sums."""
     shift = logits.float().amax(1, keepdim=True)  # a cast after this would split the compiled loop in two
-    powers = (logits - shift).exp()
+    powers = (logits - shift).exp().to(logits.dtype)  # in fp32, the compiler would store them all
     logits.copy_(powers)
-    return shift, powers.sum(1, keepdim=True)
+    return shift, powers.sum(1, keepdim=True, dtype=torch.float32)
 
 
 class FusedHead(Head):
@@ -93,11 +99,12 @@ class FusedHead(Head):
         bias: nn.Parameter | None,
         group: ProcessGroup,
         device: torch.device,
+        copies: ProcessGroup | None = None,
     ) -> None:
         nn.Module.__init__(self)
         self.weight, self.bias = weight, bias
         self.label_smoothing, self.vocab_size = spec.label_smoothing, spec.vocab_size
-        self.group = group
+        self.group, self.copies = group, copies
         self.real_rows = max(spec.vocab_size - group.rank() * len(weight), 0)  # the rest are padding
         self.through_autograd = False
         self.learn: Learn = add_weight_gradient  # a zero-bubble schedule puts this off
@@ -110,12 +117,15 @@ class FusedHead(Head):
     def forward(self, hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -> Tensor:
         parameters = list(self.parameters()) if torch.is_grad_enabled() else []
         learners = [_learner(parameter, self.through_autograd) for parameter in parameters]
+        if self.copies:
+            targets, scored = all_gather(targets, self.copies), None
         with torch.no_grad():
             everything = all_gather(hidden.detach(), self.group)
             chosen, targets = (everything, targets) if scored is None else (everything[scored], targets[scored])
             gradient, chunks = torch.empty_like(chosen), math.ceil(len(chosen) / self._chunk_tokens())
             parts = zip(chosen.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True)
-            loss = torch.stack([self._chunk_loss(*part, learners) for part in parts]).sum()
+            losses = torch.cat([self._token_losses(*part, learners) for part in parts])
+            loss = (losses.chunk(self.copies.size())[self.copies.rank()] if self.copies else losses).sum()
         if not learners:
             return loss
         if scored is not None:
@@ -133,12 +143,13 @@ class FusedHead(Head):
         rows, dim = self.weight.shape
         return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type)
 
-    def _chunk_loss(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learners: list[Tensor]) -> Tensor:
+    def _token_losses(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learners: list[Tensor]) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
-        rows, counted = rows[:, None], (targets != NO_TARGET)[:, None]
+        cells = torch.arange(len(rows), device=rows.device)[:, None], rows[:, None]  # `scatter_` would copy to fp32
+        counted = (targets != NO_TARGET)[:, None]
         scores = self.logits(hidden)
         scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
-        picked = scores.gather(1, rows).float()
+        picked = scores[cells].float()
         # The target's logit, or with label smoothing a mix of it and the mean.
         aimed_at, real, spread = picked * mine, scores[:, : self.real_rows], self.smoothing / self.vocab_size
         if spread:
@@ -154,9 +165,7 @@ class FusedHead(Head):
             # The logits' gradient is `scale * scores - one_hot`. Applying `scale` to the narrow matrices beside
             # `scores` saves a pass over the vocabulary.
             scale = (shift - log_total).exp().clamp_min(1e-30).to(scores.dtype)
-            scores.scatter_(
-                1, rows, (((picked - log_total).exp() - (1 - self.smoothing) * mine) / scale).to(scores.dtype)
-            )
+            scores[cells] = (((picked - log_total).exp() - (1 - self.smoothing) * mine) / scale).to(scores.dtype)
             if spread:
                 real -= spread / scale
             scale *= counted
@@ -164,7 +173,7 @@ class FusedHead(Head):
             self.learn(learners[0], scores, hidden * scale)
             for bias in learners[1:]:
                 gradient_of(bias).add_((scores.T @ scale).flatten())
-        return ((log_total - target_logits.sum(0)) * counted).sum()
+        return (log_total - target_logits.sum(0)) * counted
 
 
 class _KnownGradients(torch.autograd.Function):

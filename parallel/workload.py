@@ -92,11 +92,26 @@ class Workload:
         if layout.embedding_waits is not None:
             return layout.embedding_waits
         shares_gradient = self.spec.tie_embeddings and layout.pp == 1
-        once_a_step = layout.engine == "torch" and layout.zero < 2 and not shares_gradient
-        return once_a_step and 2 * self.step_tokens / layout.copies <= self.share(layout).vocabulary
+        reduced_each_pass = layout.zero >= 2 and layout.copies > self.table_copies(layout)
+        once_a_step = layout.engine == "torch" and not reduced_each_pass and not shares_gradient
+        return once_a_step and 2 * self.table_tokens(layout) <= self.table_rows(layout)
 
-    def uses_fsdp(self, layout: Layout) -> bool:
-        return layout.copies > 1 or self.precision != "fp32" or layout.force_fsdp
+    def spreads_vocabulary(self, layout: Layout) -> bool:
+        """Whether the copies split the embedding and the head, as a step's tokens are far less to send than those."""
+        if layout.spread_vocabulary is not None:
+            return layout.spread_vocabulary
+        possible = layout.engine == "torch" and layout.dp_shard == layout.copies > 1 and self.scored_share == 1
+        return possible and 2 * self.step_tokens <= self.share(layout).vocabulary
+
+    def table_copies(self, layout: Layout) -> int:
+        """Whose tokens a rank's embedding and head see."""
+        return layout.copies if self.spreads_vocabulary(layout) else 1
+
+    def table_tokens(self, layout: Layout) -> float:
+        return self.step_tokens * self.table_copies(layout) / layout.copies
+
+    def table_rows(self, layout: Layout) -> int:
+        return padded_vocabulary(self.spec, layout.tp * self.table_copies(layout))
 
     def share(self, layout: Layout) -> Share:
         if (key := (layout.tp, layout.cp)) not in self._shares:

@@ -20,9 +20,9 @@ def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     """The job on its layout, the same on one process, and in words what was changed."""
     config = job.config
     size = min(job.layout.micro_batch_size, MOST_ROWS)
-    # The trial takes the run's paths, which fp32 and a smaller batch would change.
-    fsdp, waits = job.work.uses_fsdp(job.layout), job.work.embedding_waits(job.layout)
-    layout = replace(job.layout, micro_batch_size=size, force_fsdp=fsdp, embedding_waits=waits)
+    # The trial takes the run's paths, which a smaller batch would change.
+    spread, waits = job.work.spreads_vocabulary(job.layout), job.work.embedding_waits(job.layout)
+    layout = replace(job.layout, micro_batch_size=size, spread_vocabulary=spread, embedding_waits=waits)
     passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
     rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
 
@@ -44,8 +44,8 @@ def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     if spec.blocks < config.model.blocks:
         changes.append(f"only {spec.blocks} of the {config.model.blocks} blocks, so that one device holds the model")
     small = replace(config, model=replace(spec, dropout=0.0), train=train, optim=optim)
-    spread = replace(job, config=small, layout=layout, steps=steps, rows=steps * rows)
-    return spread, replace(spread, config=replace(small, train=replace(train, compile=False)), layout=ALONE), changes
+    trial = replace(job, config=small, layout=layout, steps=steps, rows=steps * rows)
+    return trial, replace(trial, config=replace(small, train=replace(train, compile=False)), layout=ALONE), changes
 
 
 def _ever_shallower(spec: ModelSpec, layout: Layout) -> Iterator[tuple[ModelSpec, Layout]]:
