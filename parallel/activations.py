@@ -38,7 +38,7 @@ class Activations:
         self.in_flight = self.one_pass * max(_blocks_in_flight(layout, pp_rank, counts, passes) / blocks, 1)
 
         scored = math.ceil(work.rows(layout) * work.seq_len * work.scored_share)
-        self.loss_chunks = math.ceil(scored / loss_chunk_tokens(share.vocabulary, spec.dim, size, work.device_type))
+        self.loss_chunks = math.ceil(scored / loss_chunk_tokens(share.vocabulary, spec.dim, size, work.device_type, 1))
         logits, on_cpu = math.ceil(scored / self.loss_chunks) * share.vocabulary, work.device_type == "cpu"
         self.head_products = (share.vocabulary + spec.dim) * scored * size * (last and layout.defers_weight_gradients)
         self.loss = max(logits * size, self.head_products) + (2 / layout.tp + 2) * spec.dim * work.seq_len * per_value

@@ -1,31 +1,46 @@
-"""Weight gradients that bypass autograd, and are added straight into an fp32 `.grad`."""
+"""A linear layer's gradients without autograd. The weight's is added straight into an fp32 `.grad`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 Learn = Callable[[Tensor, Tensor, Tensor], None]  # (weight, output's gradient, input): sees to the weight's gradient
+CPU_WEIGHT_ENTRIES = 2**20  # a CPU's bf16 matmuls take this much of a weight at a time, which stays in the cache
 
-CPU_PRODUCT_ENTRIES = 2**19  # a CPU's bf16 matmul cannot add to fp32, so it makes pieces that stay in the cache
 
-
-def gradient_of(weight: Tensor) -> Tensor:
+def gradient_of(weight: Tensor, new: Callable[..., Tensor] = torch.zeros) -> Tensor:
     if weight.grad is None:
         weight.grad_dtype = torch.float32
-        weight.grad = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
+        weight.grad = new(weight.shape, dtype=torch.float32, device=weight.device)
+    assert weight.grad is not None
     return weight.grad
 
 
 @torch.no_grad()
 def add_weight_gradient(weight: Tensor, output_gradient: Tensor, x: Tensor) -> None:
     """That of `F.linear(x, weight)`."""
-    total = gradient_of(weight)
-    if x.dtype == total.dtype:
-        total.addmm_(output_gradient.T, x)
-    elif total.is_cuda:
+    if x.dtype == torch.float32:
+        gradient_of(weight).addmm_(output_gradient.T, x)
+    elif x.is_cuda:
+        total = gradient_of(weight)
         torch.addmm(total, output_gradient.T, x, out_dtype=total.dtype, out=total)
     else:
-        rows = max(CPU_PRODUCT_ENTRIES // x.shape[1], 256)
-        for part, columns in zip(total.split(rows), output_gradient.split(rows, 1), strict=True):
-            part += columns.T @ x
+        add = Tensor.copy_ if weight.grad is None else Tensor.add_
+        for rows, columns in _in_pieces(gradient_of(weight, torch.empty), output_gradient):
+            add(rows, columns.T @ x)
+
+
+def input_gradient(weight: Tensor, output_gradient: Tensor) -> Tensor:
+    """That of `F.linear(x, weight)`."""
+    if weight.dtype == torch.float32 or weight.is_cuda:
+        return output_gradient @ weight
+    total = torch.zeros(len(output_gradient), weight.shape[1], dtype=torch.float32)
+    for rows, columns in _in_pieces(weight, output_gradient):
+        total += columns @ rows
+    return total
+
+
+def _in_pieces(weight: Tensor, output_gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = max(CPU_WEIGHT_ENTRIES // weight.shape[1], 1024)
+    return zip(weight.split(rows), output_gradient.split(rows, 1), strict=True)

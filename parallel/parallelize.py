@@ -39,7 +39,7 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
             split_linear_layers(stage)
         whole_on_tp = shard_tensors(stage, pieces, mesh, work.spreads_vocabulary(layout))
         if isinstance(stage.embedding, ShardedEmbedding):
-            stage.embedding.waits = work.embedding_waits(layout)
+            stage.embedding.waits, stage.embedding.dtype = work.embedding_waits(layout), dtype
         shard_context(stage, mesh.cp)
         recompute_blocks(stage, layout.recompute)
         if work.compile:
@@ -65,8 +65,10 @@ def _materialise(
         if mesh.first_and_last and stage.spec.tie_embeddings and name in ("embedding.weight", "head.weight"):
             shared_over.append(mesh.first_and_last)
         owned = all(group.rank() == 0 for group in (mesh.dp_replicate, *shared_over))
+        # FSDP rounds its own as it gathers them, and the embedding the rows that it reads.
+        only_read = name == "embedding.weight" and not (stage.head and stage.spec.tie_embeddings)
         master = None
-        if dtype != torch.float32 and not isinstance(parameter, DTensor):  # FSDP rounds its own as it gathers them
+        if dtype != torch.float32 and not isinstance(parameter, DTensor) and not only_read:
             master, parameter.data = parameter.data, parameter.data.to(dtype)
             parameter.grad_dtype = torch.float32
         shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned, master=master))

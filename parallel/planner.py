@@ -20,7 +20,8 @@ from .workload import Workload
 
 T = TypeVar("T")
 # Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
-MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 65536}
+GPU_MICROBATCH_TOKENS = 65536  # for each tensor-parallel rank
+CPU_MICROBATCH_TOKENS = {"fp32": 1024, "bf16": 2048}
 LEAST_BYTES_PER_PARAMETER = 12  # a weight, its gradient and one moment
 MOST_LAYOUTS = 30
 
@@ -186,7 +187,9 @@ def zero_stages(layout: Layout) -> tuple[int, ...]:
 def useful_micro_batches(work: Workload, layout: Layout) -> list[int]:
     """Smallest first."""
     valid = micro_batch_sizes(layout, work.batch_size)
-    most = MICROBATCH_TOKENS[work.device_type] * layout.tp * layout.cp // max(work.seq_len, work.source_len)
+    on_cpu = work.device_type == "cpu"
+    tokens = CPU_MICROBATCH_TOKENS.get(work.precision, 0) if on_cpu else GPU_MICROBATCH_TOKENS * layout.tp
+    most = tokens * layout.cp // max(work.seq_len, work.source_len)
     return [size for size in valid if size <= most] or valid[:1]
 
 

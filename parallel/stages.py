@@ -5,6 +5,9 @@ from itertools import accumulate, pairwise
 from .layout import Layout
 from .workload import Workload
 
+# In half precision a block's FLOPs take longer than the head's, because of attention and the elementwise kernels.
+HALF_PRECISION_BLOCK_COST = 1.2
+
 
 def split_layers(work: Workload, layout: Layout) -> list[range]:
     return _ranges(blocks_per_stage(work, layout))
@@ -14,7 +17,8 @@ def blocks_per_stage(work: Workload, layout: Layout) -> tuple[int, ...]:
     """Unless given, such that the costliest rank is as cheap as can be. The last stage may hold the head alone."""
     if layout.split:
         return layout.split
-    costs = [work.block_flops(stack) for stack in work.stacks for _ in range(stack.blocks)]
+    cost = 1 if work.precision == "fp32" else HALF_PRECISION_BLOCK_COST
+    costs = [round(cost * work.block_flops(stack)) for stack in work.stacks for _ in range(stack.blocks)]
     block, counts = sum(costs) // len(costs), [1] * (layout.stages - 1) + [0]
     by_stage = [block] * (layout.stages - 1) + [work.head_flops]
     by_rank = [sum(by_stage[rank :: layout.pp]) for rank in range(layout.pp)]

@@ -18,8 +18,10 @@ from ..model.batch import NO_TARGET
 from ..model.spec import ModelSpec
 from ..model.transformer import Head
 from .collectives import all_gather, reduce_scatter
-from .gradients import Learn, add_weight_gradient, gradient_of
+from .gradients import Learn, add_weight_gradient, gradient_of, input_gradient
 from .workload import loss_chunk_tokens
+
+EAGER_LOGITS = 2**18  # at a time: without the compiler, each operation makes an fp32 copy
 
 
 def _learner(weight: Tensor, through_autograd: bool) -> Tensor:
@@ -45,9 +47,10 @@ class ShardedEmbedding(nn.Module):
     step's last backward pass, when the activations have gone.
     """
 
-    def __init__(self, weight: nn.Parameter, group: ProcessGroup, copies: ProcessGroup | None = None) -> None:
+    def __init__(self, weight: nn.Parameter, group: ProcessGroup, copies: ProcessGroup | None) -> None:
         super().__init__()
         self.weight = weight
+        self.dtype = torch.float32  # of its result. Few rows are read, so the table itself need not be rounded
         self.group, self.copies = group, copies
         self.through_autograd = False
         self.waits, self.in_last_backward = False, True
@@ -69,7 +72,7 @@ class _Embed(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, table: ShardedEmbedding) -> Tensor:
         ctx.table, ctx.learner = table, _learner(weight, table.through_autograd)
         ctx.rows, ctx.mine = _locate(tokens, weight, table.group)
-        return reduce_scatter(weight.index_select(0, ctx.rows).mul_(ctx.mine), table.group)
+        return reduce_scatter(weight.index_select(0, ctx.rows).to(table.dtype).mul_(ctx.mine), table.group)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None]:
@@ -79,6 +82,9 @@ class _Embed(torch.autograd.Function):
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite each row with exp(row - shift), for a shift that avoids overflow. Returns the shifts and new sums."""
+    if not torch.compiler.is_compiling() and len(logits) > (rows := math.ceil(EAGER_LOGITS / logits.shape[1])):
+        shifts, sums = zip(*map(_exponentiate, logits.split(rows)), strict=True)
+        return torch.cat(shifts), torch.cat(sums)
     shift = logits.float().amax(1, keepdim=True)  # a cast after this would split the compiled loop in two
     powers = (logits - shift).exp().to(logits.dtype)  # in fp32, the compiler would store them all
     logits.copy_(powers)
@@ -99,7 +105,7 @@ class FusedHead(Head):
         bias: nn.Parameter | None,
         group: ProcessGroup,
         device: torch.device,
-        copies: ProcessGroup | None = None,
+        copies: ProcessGroup | None,
     ) -> None:
         nn.Module.__init__(self)
         self.weight, self.bias = weight, bias
@@ -141,7 +147,8 @@ class FusedHead(Head):
 
     def _chunk_tokens(self) -> int:
         rows, dim = self.weight.shape
-        return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type)
+        copies = self.copies.size() if self.copies else 1
+        return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type, copies)
 
     def _token_losses(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learners: list[Tensor]) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)
@@ -169,7 +176,7 @@ class FusedHead(Head):
             if spread:
                 real -= spread / scale
             scale *= counted
-            torch.mul(scores @ self.weight, scale, out=hidden_gradient)
+            torch.mul(input_gradient(self.weight, scores), scale, out=hidden_gradient)
             self.learn(learners[0], scores, hidden * scale)
             for bias in learners[1:]:
                 gradient_of(bias).add_((scores.T @ scale).flatten())
