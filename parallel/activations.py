@@ -37,13 +37,13 @@ class Activations:
         self.one_pass = self.block * sum(counts) + hidden
         self.in_flight = self.one_pass * max(_blocks_in_flight(layout, pp_rank, counts, passes) / blocks, 1)
 
-        scored = math.ceil(work.rows(layout) * work.seq_len * work.scored_share)
-        self.loss_chunks = math.ceil(scored / loss_chunk_tokens(share.vocabulary, spec.dim, size, work.device_type, 1))
-        logits, on_cpu = math.ceil(scored / self.loss_chunks) * share.vocabulary, work.device_type == "cpu"
-        self.head_products = (share.vocabulary + spec.dim) * scored * size * (last and layout.defers_weight_gradients)
-        self.loss = max(logits * size, self.head_products) + (2 / layout.tp + 2) * spec.dim * work.seq_len * per_value
-        self.exponentials = 8 * logits * (on_cpu and not work.compile)  # other kernels work in place
-        self.head_product = share.vocabulary * spec.dim * size * (on_cpu and size < 4)  # a GPU adds it up as it goes
+        copies, vocabulary = work.table_copies(layout), work.table_rows(layout)
+        scored = math.ceil(work.rows(layout) * work.seq_len * work.scored_share) * copies
+        chunks = math.ceil(scored / loss_chunk_tokens(vocabulary, spec.dim, size, work.device_type, copies))
+        logits = math.ceil(scored / chunks) * vocabulary
+        self.head_products = (vocabulary + spec.dim) * scored * size * (last and layout.defers_weight_gradients)
+        vectors = (2 / layout.tp + 2 * copies) * spec.dim * work.seq_len * per_value
+        self.loss = max(logits * size, self.head_products) + vectors
         # A rank puts off one stage's products for each rank before it.
         self.deferred = (self.block_products * max(counts) + self.head_products) * min(pp_rank, passes - 1)
 

@@ -55,16 +55,21 @@ class _Rank:
         self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, layout.copies > 1
         self.rows = Activations(work, layout, pp_rank, counts, kinds)
         # From here on, sizes are in entries. See `shard_data` for the units.
-        self.blocks, self.table = sum(counts), share.vocabulary * spec.dim
+        table, spread = work.table_rows(layout) * spec.dim, work.spreads_vocabulary(layout)
+        self.blocks, self.table = sum(counts), table * (not spread)
+        self.spread = table * spread * work.tables(self.first, self.last)  # these belong to no unit
         self.block = work.block_entries(layout, kinds) / max(self.blocks, 1)
         self.ffn = share.feed_forward
         tables = self.table * work.tables(self.first, self.last)
         self.in_root = tables * (layout.pp == 1 and (spec.tie_embeddings or tables < layout.unit_entries))
-        self.unit_blocks = min(max(counts), max(math.ceil(layout.unit_entries / (self.block or 1)), 1))
+        self.unit_blocks = min(max(counts), max(math.ceil(layout.unit_entries / (self.block or 1)) * self.fsdp, 1))
         self.entries = self.blocks * self.block + tables + spec.input_weights * self.first
-        self.masters = 4 * self.entries / self.shards
+        self.masters = 4 * (self.entries / self.shards + self.spread)
+        # Bytes of weights in half precision that FSDP does not gather. The embedding needs none.
+        rounded = table * self.last * (spread or not self.fsdp) + (self.entries - tables) * (not self.fsdp)
+        self.rounded = rounded * self.size * (self.size < 4)
         self.state = 2 * self.masters - 4 * self.blocks * self.block / self.shards * (work.optimizer == "muon")
-        self.waiting = self.table * (self.first and work.embedding_waits(layout))  # with no gradient before the end
+        self.waiting = table * (self.first and work.embedding_waits(layout))  # with no gradient before the end
         self.freeing, self.each_pass = self.fsdp and layout.zero == 3, self.fsdp and layout.zero >= 2
 
     def moments(self) -> Iterator[Memory]:
@@ -76,13 +81,12 @@ class _Rank:
             backwards.append(_Pass(rows.in_flight, earlier=True, final=False))
         for backward in backwards:
             for weights, gradients, activations in _Walk(self, backward).moments():
-                yield Memory(self.masters + weights, gradients, self.state, activations + rows.links)
+                yield Memory(self.masters + self.rounded + weights, gradients, self.state, activations + rows.links)
 
         largest = max(map(math.prod, work.spec.block_matrices()))
         whole = min(max(MUON_ROUND_ENTRIES[work.device_type], largest), self.blocks * self.block * self.layout.tp)
-        yield Memory(
-            self.masters, self.masters, self.state + 5 * self.size * whole * (work.optimizer == "muon"), rows.links
-        )
+        state = self.state + 5 * self.size * whole * (work.optimizer == "muon")
+        yield Memory(self.masters + self.rounded, self.masters, state, rows.links)
 
 
 Moment = tuple[float, float, float]  # bytes of gathered weights, gradients and activations
@@ -104,8 +108,9 @@ class _Walk:
 
         # Bytes that are alive. FSDP keeps the copy from its last reduction until the next, even of another pass.
         self.weights = rank.size * rank.fsdp * (rank.in_root if rank.freeing else rank.entries)
-        read_rows = rank.work.step_tokens / rank.layout.copies * rank.work.spec.dim * rank.size * bool(rank.waiting)
-        self.gradients = found * (rank.entries - rank.waiting) + read_rows * backward.earlier
+        read_rows = rank.work.table_tokens(rank.layout) * rank.work.spec.dim * rank.size * bool(rank.waiting)
+        self.gradients = found * rank.entries + 4 * rank.spread + read_rows * backward.earlier
+        self.gradients -= rank.waiting * (4 if rank.spread else found)
         self.activations = backward.held + rank.rows.deferred
         reduced_last = (rank.in_root or rank.table) if rank.first else rank.unit_blocks * rank.block
         self.copy = 4 * reduced_last * (rank.each_pass and backward.earlier)
@@ -122,10 +127,7 @@ class _Walk:
         rank, rows, unit = self.rank, self.rows, 0 if self.rank.in_root else self.rank.table
         gather_buffer = rank.shards > 1 and (rank.freeing or not self.backward.earlier)  # stays until the forward ends
         weights, gradient = self.weights + rank.size * unit * (rank.freeing + gather_buffer), self.fresh * rank.table
-        gradients, activations = self.gradients + self.copy, self.activations + rows.loss
-        has_begun = rows.loss_chunks > 1 or self.backward.held > rows.one_pass
-        yield weights, gradients + gradient * has_begun, activations + rows.exponentials
-        yield weights, gradients + gradient, activations + rows.head_product
+        yield weights, self.gradients + self.copy + gradient, self.activations + rows.loss
 
         self.weights -= self.released * unit
         yield self.weights, self.gradients + gradient + self.copying * unit, self.activations + rows.head_products

@@ -67,7 +67,12 @@ class _MicrobatchRunner(nn.Module):
 
 class Pipeline:
     def __init__(
-        self, stages: dict[int, Transformer], mesh: Mesh, layout: Layout, dtype: torch.dtype, shards: Sequence[Shard] = ()
+        self,
+        stages: dict[int, Transformer],
+        mesh: Mesh,
+        layout: Layout,
+        dtype: torch.dtype,
+        shards: Sequence[Shard] = (),
     ) -> None:
         """`stages` are by their place in the pipeline."""
         self.stages = stages

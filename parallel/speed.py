@@ -112,11 +112,12 @@ class _Rates:
         return _Pass(max(compute, host) if self.overlaps else compute + host, communication, matmuls / 3)
 
     def head(self) -> _Pass:
-        tokens = self.rows * self.work.seq_len * self.work.scored_share
-        table, logits = self.share.vocabulary * self.work.spec.dim, self.share.vocabulary * tokens
+        work, copies, vocabulary = self.work, self.work.table_copies(self.layout), self.work.table_rows(self.layout)
+        tokens = self.rows * work.seq_len * work.scored_share * copies
+        table, logits = vocabulary * work.spec.dim, vocabulary * tokens
         matmuls = 6 * table * tokens / self.matmul
-        communication = 4 * self._collective(self.vector * self.work.seq_len, self.layout.tp, 1)
-        traffic = logits * self.size * (2 if self.overlaps or self.work.compile else 8) + table * (2 * self.size + 8)
+        communication = 4 * self._collective(self.vector * work.seq_len * copies, self.layout.tp * copies, 1)
+        traffic = logits * self.size * (2 if self.overlaps or work.compile else 4) + table * (2 * self.size + 8)
         return _Pass(matmuls + traffic / self.memory, communication, matmuls / 3)
 
     def message(self) -> float:
@@ -142,10 +143,12 @@ class _Rates:
             exchange += 2 * self._collective(whole, layout.copies * layout.tp, 1, direct=True)
         if work.spec.tie_embeddings and first != last:
             exchange += 2 * self._collective(4 * table / shards, 2, layout.ranks // layout.pp, direct=True)
-        if layout.copies == 1:
+        units = min(blocks, math.ceil(matrices / max(layout.unit_entries, 1))) + first + last
+        if work.spreads_vocabulary(layout):
+            entries, units = matrices, units - first - last
+        if layout.copies == 1 or not units:
             return update, exchange
 
-        units = min(blocks, math.ceil(matrices / max(layout.unit_entries, 1))) + first + last
         gathers, reductions = 2 * passes if layout.zero == 3 else 1, passes if layout.zero >= 2 else 1
         update += entries * (gathers * (4 / shards + 3 * size) + reductions * (8 + 12 / shards)) / self.memory
         gather = units * self._collective(size * entries / units, shards, layout.tp)

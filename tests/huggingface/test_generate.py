@@ -103,6 +103,7 @@ def sample_sharded(device, case):
         Case(MQA, Layout(tp=2, dp=2, unit_entries=0, recompute="full")),
         Case(GPT2, Layout(tp=2, pp=2, schedule="interleaved")),
         Case(GPT2, Layout(pp=2, dp=2, schedule="zero_bubble")),
+        Case(MQA, Layout(tp=2, cp=2, dp=2, spread_vocabulary=True)),
     ],
 )
 def test_every_layout_draws_the_same_sample(run_on, case):

@@ -12,7 +12,8 @@ from ..samples import GPT2, LLAMA, batch_of, plain_model, relative_error
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("seed", range(16))
-def test_attention_and_its_gradients_match_a_dense_mask_in_fp64(device_type, seed, dtype, tolerance):
+def test_attention_and_its_gradients_match_a_dense_mask_in_fp64(device_type, seed, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("shardline.model.cpu_attention.MOST_SCORES", [2**20, 2**15, 1, 2**16, 2**20][seed % 5])
     torch.manual_seed(seed)
     rows, seq_len = 2, int(torch.randint(2, 300, ()))
     heads, kv_heads = [(4, 4), (4, 2), (3, 1)][seed % 3]

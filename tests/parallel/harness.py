@@ -92,13 +92,21 @@ def train_sharded(device, case):
     model, record = engine.model, Record(initial=snapshot(engine.model.weights()))
     rows = iter(own_rows(engine, case))
 
+    def top_of(rows, tokens):
+        return rows.start * SEQ_LEN + model.mesh.cp.rank() * tokens
+
     def keep_logits(head, args):
         with torch.no_grad():
             logits = head.logits(all_gather(args[0], head.group))[:, : head.real_rows]
         first = head.group.rank() * len(head.weight)
-        top = next(rows).start * SEQ_LEN + model.mesh.cp.rank() * len(logits)
-        box = slice(top, top + len(logits)), slice(first, first + logits.shape[1])
-        record.logits.append((box, logits.float().cpu().numpy()))
+        if head.copies:  # it has the tokens of them all
+            top = torch.tensor([top_of(next(rows), len(logits) // head.copies.size())], device=device)
+            by_copy = zip(all_gather(top, head.copies).tolist(), logits.chunk(head.copies.size()), strict=True)
+        else:
+            by_copy = [(top_of(next(rows), len(logits)), logits)]
+        for top, part in by_copy:
+            box = slice(top, top + len(part)), slice(first, first + part.shape[1])
+            record.logits.append((box, part.float().cpu().numpy()))
 
     heads = [stage.head for stage in model.pipeline.stages.values() if stage.head]
     hooks = [head.register_forward_pre_hook(keep_logits) for head in heads]

@@ -16,6 +16,10 @@ def layout(tp=1, pp=1, dp=1, micro_batch_size=2, unit_entries=0, **rest):
     return Layout(tp=tp, pp=pp, dp=dp, micro_batch_size=micro_batch_size, unit_entries=unit_entries, **rest)
 
 
+def spread(**settings):
+    return layout(spread_vocabulary=True, **settings)
+
+
 GRIDS = {
     "one": layout(),
     "tp2": layout(tp=2),
@@ -84,11 +88,22 @@ CASES = {
     "compiled-t5-tp2": Case(T5, GRIDS["tp2"], compile=True),
     "compiled-original-zero-bubble": Case(ORIGINAL, layout(pp=2, schedule="zero_bubble"), compile=True),
     "compiled-bert": Case(BERT, layout(), compile=True),
-    "waiting-embedding-tp2-cp2": Case(MANY_WORDS, layout(tp=2, cp=2, unit_entries=10**6)),
-    "waiting-embedding-zero-bubble": Case(HEAVY_HEAD, layout(pp=2, dp=2, schedule="zero_bubble", micro_batch_size=1)),
+    "waiting-embedding-tp2-cp2": Case(MANY_WORDS, layout(tp=2, cp=2, unit_entries=10**6, spread_vocabulary=False)),
+    "waiting-embedding-zero-bubble": Case(
+        HEAVY_HEAD, layout(pp=2, dp=2, schedule="zero_bubble", micro_batch_size=1, spread_vocabulary=False)
+    ),
     "waiting-embedding-t5": Case(replace(T5, vocab_size=2001), layout(pp=2, schedule="interleaved", round_depth=1)),
+    "spread-dp2": Case(MANY_WORDS, spread(dp=2), optimizer="muon"),
+    "spread-zero3-tied-dp4": Case(GPT2, spread(dp=4, zero=3, micro_batch_size=1)),
+    "spread-tp2-cp2-dp2": Case(MANY_WORDS, spread(tp=2, cp=2, dp=2, zero=2, embedding_waits=True)),
+    "spread-tables-alone": Case(HEAVY_HEAD, spread(pp=4, dp=2, split=(0, 2, 1, 0), micro_batch_size=1)),
+    "spread-zero-bubble": Case(HEAVY_HEAD, spread(pp=2, dp=2, zero=2, schedule="zero_bubble", micro_batch_size=1)),
+    "spread-embedding-alone-zero-bubble": Case(LLAMA, spread(pp=2, dp=2, schedule="zero_bubble", split=(0, 3))),
+    "spread-smoothed-labels": Case(ORIGINAL, spread(pp=2, dp=2)),
+    "spread-head-bias": Case(BERT, spread(dp=2)),
+    "compiled-spread": Case(MANY_WORDS, spread(dp=2), compile=True),
     "pp3": Case(TIED, layout(pp=3)),
-    "pp2-dp2-head-alone": Case(HEAVY_HEAD, GRIDS["pp2-dp2"]),
+    "pp2-dp2-head-alone": Case(HEAVY_HEAD, layout(pp=2, dp=2, spread_vocabulary=False)),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
     "nine-heads-tp2-pp2": Case(NINE_HEADS, GRIDS["tp2-pp2"]),
     "nine-heads-tp4": Case(NINE_HEADS, layout(tp=4), optimizer="muon"),
@@ -176,7 +191,10 @@ BF16_CASES = {
     "t5-pp2": Case(T5, layout(pp=2), precision="bf16"),
     "speech": Case(replace(SPEECH, activation="gelu"), layout(), precision="bf16"),  # ReLU's gradient jumps
     "bert": Case(BERT, layout(), precision="bf16"),
-    "waiting-embedding": Case(MANY_WORDS, layout(dp=2), precision="bf16"),
+    "waiting-embedding": Case(MANY_WORDS, layout(dp=2, spread_vocabulary=False), precision="bf16"),
+    "spread-tied": Case(HEAVY_HEAD, spread(dp=2), precision="bf16"),
+    "compiled-spread": Case(MANY_WORDS, spread(dp=2), precision="bf16", compile=True, optimizer="muon"),
+    "compiled-zero-bubble": Case(HEAVY_HEAD, layout(pp=2, schedule="zero_bubble"), precision="bf16", compile=True),
     "zero-bubble-cp2": Case(TIED, layout(pp=2, cp=2, zero=2, schedule="zero_bubble"), precision="bf16"),
     "shared-units": Case(LLAMA, layout(dp=2, unit_entries=10**6), precision="bf16"),
     "tp2-pp2-dp2": Case(TIED, GRIDS["tp2-pp2-dp2"], precision="bf16"),

@@ -18,14 +18,15 @@ ATTENTION_BACKWARD = "shardline::cpu_attention_backward"
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_no_split_has_a_cheaper_costliest_stage(seed):
+@pytest.mark.parametrize("precision, block_cost", [("fp32", 1), ("bf16", 1.2)])
+def test_no_split_has_a_cheaper_costliest_stage(seed, precision, block_cost):
     rng = random.Random(seed)
     spec = ModelSpec(layers=rng.randint(1, 12), vocab_size=rng.choice([100, 2000, 9000, 50_000]))
-    work = Workload(spec, 256, 1)
+    work = Workload(spec, 256, 1, precision)
     stages = rng.randint(1, min(spec.layers + 1, 5))
 
     def costliest(counts):
-        costs = [count * work.block_flops(work.stacks[0]) for count in counts]
+        costs = [count * round(block_cost * work.block_flops(work.stacks[0])) for count in counts]
         return max([*costs[:-1], costs[-1] + work.head_flops])
 
     split = split_layers(work, Layout(pp=stages))
@@ -38,7 +39,12 @@ def test_no_split_has_a_cheaper_costliest_stage(seed):
 
 def test_a_rank_with_several_stages_is_spared_what_its_head_costs():
     spec = ModelSpec(dim=512, layers=12, heads=8, kv_heads=2, ffn_dim=1408, vocab_size=49152)  # as costly as 8 blocks
-    assert list(map(len, split_layers(Workload(spec, 512, 1), Layout(pp=2, schedule="interleaved")))) == [5, 2, 5, 0]
+    assert list(map(len, split_layers(Workload(spec, 512, 1, "fp32"), Layout(pp=2, schedule="interleaved")))) == [
+        5,
+        2,
+        5,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("kv_heads, group, cp", list(product(range(1, 5), range(1, 7), range(1, 7))))

@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.model.batch import NO_TARGET
 from shardline.model.spec import ModelSpec
+from shardline.parallel.gradients import add_weight_gradient, input_gradient
 from shardline.parallel.layout import Layout
 from shardline.parallel.vocabulary import FusedHead
+from shardline.parallel.workload import Workload
 
 from ..samples import LLAMA, relative_error
 from .harness import Case, build_engine, microbatches
@@ -41,7 +43,7 @@ def fused_and_exact(device, tokens, spread):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     own_hidden, own_weight = (nn.Parameter(tensor.chunk(ranks)[rank].clone()) for tensor in (hidden, weight))
     with LargestTensor() as largest:
-        loss = FusedHead(ModelSpec(vocab_size=VOCABULARY), own_weight, None, dist.group.WORLD, device)(
+        loss = FusedHead(ModelSpec(vocab_size=VOCABULARY), own_weight, None, dist.group.WORLD, device, None)(
             own_hidden, targets
         )
         loss.backward()
@@ -61,6 +63,34 @@ def test_fused_loss_matches_fp64(run_on, count, spread):
 def test_no_tensor_grows_with_tokens_times_vocabulary(ranks):
     [(_, few)], [(_, many)] = (ranks.run(1, "cpu", fused_and_exact, tokens, 1) for tokens in (416, 1664))
     assert many == few < 416 * VOCABULARY
+
+
+def test_bf16_gradients_of_a_weight_in_several_pieces(device_type):
+    torch.manual_seed(0)
+    weight, x, grad = (
+        torch.randn(shape, device=device_type).bfloat16() for shape in ((2500, 1024), (8, 1024), (8, 2500))
+    )
+    for passes in (1, 2):
+        add_weight_gradient(weight, grad, x)
+        assert relative_error(weight.grad, passes * grad.double().T @ x.double()) < 2**-8
+    assert relative_error(input_gradient(weight, grad), grad.double() @ weight.double()) < 2**-8
+
+
+@pytest.mark.parametrize(
+    "rows, settings, spread",
+    [
+        (8, {"dp": 2}, True),
+        (8, {"cp": 2, "zero": 3}, True),
+        (64, {"dp": 2}, False),
+        (8, {"dp": 2, "tp": 8}, False),
+        (8, {"dp": 2, "zero": 0}, False),
+        (8, {"dp": 4, "zero_ranks": 2}, False),
+        (8, {"dp": 2, "engine": "deepspeed"}, False),
+        (8, {}, False),
+    ],
+)
+def test_copies_split_the_tables_where_a_step_has_few_tokens(rows, settings, spread):
+    assert Workload(ModelSpec(vocab_size=32_000, heads=8), 512, rows).spreads_vocabulary(Layout(**settings)) == spread
 
 
 def embedding_has_gradient_by_pass(device, vocabulary):
