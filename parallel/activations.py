@@ -78,6 +78,8 @@ def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str)
         saved += share.q + share.kv * (1 + (layout.cp > 1))  # the norms' inputs, and V that lies beside them
     if layout.cp > 1:
         saved += share.q  # attention's output, in a second order
+    if work.compile and on_cpu:  # see `compile_stage`
+        saved -= share.ffn * (spec.activation != "relu") + 2 * spec.dim * (layout.tp == 1)
     if not work.compile:
         saved += share.up - share.ffn + 2 * own * (8 / work.itemsize - 1) * (spec.norm == "rms" and on_cpu)
     cross = own + spec.dim + 2 * share.q + stack.source * on_cpu

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch._functorch.config
 
 from ..model.transformer import Transformer
 from .mesh import Mesh
@@ -15,7 +16,10 @@ OVERLAP = {
 }
 
 
-def compile_stage(stage: Transformer, mesh: Mesh) -> None:
+def compile_stage(stage: Transformer, mesh: Mesh, device_type: str) -> None:
+    """`device_type` is the one that is planned for, which in a dry run is not the mesh's."""
+    # A CPU makes the outputs of norms and activations again as fast as it would fetch them: a third of what is saved.
+    torch._functorch.config.ban_recompute_materialized_backward = device_type != "cpu"
     options: dict[str, Any] = OVERLAP if mesh.tp.size() * mesh.cp.size() > 1 else {}
     for module in filter(None, (*stage.blocks.values(), stage.encoder_norm, stage.norm, stage.transform)):
         module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False, options=options)

@@ -43,7 +43,7 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
         shard_context(stage, mesh.cp)
         recompute_blocks(stage, layout.recompute)
         if work.compile:
-            compile_stage(stage, mesh)
+            compile_stage(stage, mesh, work.device_type)
         if layout.engine == "deepspeed":
             from .zero import shard_with_deepspeed  # an extra, and slow to import
 

@@ -65,7 +65,7 @@ def assemble(placed):
 
 def build_engine(device, case):
     mesh, source_len = Mesh(case.layout, device), SOURCE_LEN * bool(case.spec.encoder_layers)
-    work = Workload(case.spec, SEQ_LEN, ROWS, case.precision, compile=case.compile, source_len=source_len)
+    work = Workload(case.spec, SEQ_LEN, ROWS, case.precision, device.type, compile=case.compile, source_len=source_len)
     model = parallelize(work, case.layout, mesh)
     initialise(model.weights(), case.spec, SEED)
     disturb_vectors(model.weights())
