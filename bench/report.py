@@ -1,8 +1,11 @@
 """Throughput results as Markdown tables. As a program, prints those of the JSON files that it is given, merged."""
 
 import json
+import statistics
 import sys
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .machine import Machine
@@ -48,7 +51,7 @@ def print_table(lines: list[dict[str, str]]) -> None:
 def print_tables(machine: Machine, precision: str, rows: list[Row]) -> None:
     print(f"\n{machine.name}, {precision}; matmul ceiling {machine.matmul_flops / 1e9:,.0f} GFLOP/s per rank")
     fastest: dict[tuple[str, str, str], Row] = {}
-    for row in rows:
+    for row in _pooled([row for row in rows if not row.error]):
         key = row.shape, row.layout, row.label
         if row.tokens_per_s > (fastest[key].tokens_per_s if key in fastest else 0):
             fastest[key] = row
@@ -59,6 +62,16 @@ def print_tables(machine: Machine, precision: str, rows: list[Row]) -> None:
     for row in rows:
         if row.error:
             print(f"\n{row}")
+
+
+def _pooled(rows: list[Row]) -> Iterator[Row]:
+    """One row for all the turns of a job."""
+    turns: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        turns[row.shape, row.layout, row.label, row.settings].append(row)
+    for first, *others in turns.values():
+        speed = statistics.median(speed for row in (first, *others) for speed in row.step_tokens_per_s)
+        yield replace(first, tokens_per_s=speed, flops_per_rank=first.flops_per_rank * speed / first.tokens_per_s)
 
 
 def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:

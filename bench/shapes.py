@@ -1,6 +1,6 @@
 """What is trained, on which layouts, and the settings that each peer may choose from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardline.model.spec import ModelSpec
 from shardline.parallel.workload import Workload
@@ -27,10 +27,12 @@ class Settings:
     micro_batch: int
     loss_chunks: int = 1  # for the peers that can compute the head and loss in pieces
     compile: bool = True
+    schedule: str = "1F1B"  # torchtitan's name
 
     def __str__(self) -> str:
         chunks = f", {self.loss_chunks} loss chunks" if self.loss_chunks > 1 else ""
-        return f"micro-batch {self.micro_batch}{chunks}{'' if self.compile else ', eager'}"
+        schedule = f", {self.schedule}" if self.schedule != "1F1B" else ""
+        return f"micro-batch {self.micro_batch}{chunks}{schedule}{'' if self.compile else ', eager'}"
 
 
 # layout -> peer -> settings to try; the fastest is reported
@@ -70,6 +72,8 @@ def _cpu_candidates(rows: int) -> Candidates:
     """A rank's whole share in one pass spares communication; one row at a time stays in cache."""
     share = rows // 2
     data_parallel = [Settings(size) for size in sorted({share, 1})]
+    pipelined = [Settings(size) for size in sorted({1, max(1, rows // 4)})]
+    pipelined.append(replace(pipelined[-1], compile=False, schedule="InterleavedZeroBubble"))  # it fails compiled
     return {
         "dp2": {
             "transformers": data_parallel,
@@ -78,7 +82,7 @@ def _cpu_candidates(rows: int) -> Candidates:
             "torchtitan": [Settings(share), Settings(share, loss_chunks=8)],
         },
         "tp2": {"torchtitan": [Settings(rows), Settings(rows, loss_chunks=8), Settings(max(1, rows // 4))]},
-        "pp2": {"torchtitan": [Settings(size) for size in sorted({1, max(1, rows // 4)})]},
+        "pp2": {"torchtitan": pipelined},
     }
 
 

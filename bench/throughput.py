@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 
 from . import corpus, machine
@@ -28,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     trainers = [*OURS, *PEER_MODULES]
     parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers, help="default: all")
     parser.add_argument("--steps", type=int, default=4, help=f"timed steps, after {UNTIMED_STEPS} untimed ones")
+    parser.add_argument("--turns", type=int, default=1, help="after the first, each trainer repeats its fastest job")
     parser.add_argument("--micro-batches", nargs="+", type=int, help="for the peers, instead of the shape's own")
     parser.add_argument("--tuned-peers", action="store_true", help="also run each peer with shardline's CPU tuning")
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the peers' compiler caches, N at a time")
@@ -76,7 +78,7 @@ def warm_caches(runner: Runner, jobs: list[Job], workers: int) -> None:
         list(pool.map(runner.run, small))
 
 
-def run_contest(runner: Runner, blank: Row, jobs: list[Job], tuned_peers: bool) -> Iterator[Row]:
+def run_contest(runner: Runner, blank: Row, jobs: list[Job], tuned_peers: bool) -> Iterator[tuple[Job, Row]]:
     # On CPU, memory is measured per process, so each job needs its own.
     groups = [jobs] if jobs[0].device == "cuda" else [[job] for job in jobs]
     speeds: list[float] = []
@@ -84,10 +86,23 @@ def run_contest(runner: Runner, blank: Row, jobs: list[Job], tuned_peers: bool) 
         for job, outcome in zip(group, runner.run(*group), strict=True):
             row = fill_row(blank, job, outcome)
             speeds.append(row.tokens_per_s)
-            yield row
+            yield job, row
     if tuned_peers and not blank.is_ours and any(speeds):
         job = replace(jobs[speeds.index(max(speeds))], tuned=True)
-        yield fill_row(blank, job, *runner.run(job))
+        yield job, fill_row(blank, job, *runner.run(job))
+
+
+def take_turns(runner: Runner, plan: list[tuple[Row, list[Job]]], args: argparse.Namespace) -> Iterator[Row]:
+    """A machine's speed drifts over minutes, so the trainers of a layout alternate."""
+    for _, rivals in groupby(plan, key=lambda contest: (contest[0].shape, contest[0].layout)):
+        tried = []
+        for blank, jobs in rivals:
+            for job, row in run_contest(runner, blank, jobs, args.tuned_peers):
+                tried.append((job, row))
+                yield row
+        fastest = {row.label: (job, row) for job, row in sorted(tried, key=lambda each: each[1].tokens_per_s)}
+        for _ in range(args.turns - 1):
+            yield from (fill_row(row, job, *runner.run(job)) for job, row in fastest.values() if not row.error)
 
 
 def fill_row(blank: Row, job: Job, outcome: Outcome) -> Row:
@@ -122,12 +137,11 @@ def main() -> None:
         plan = list(contests(args, Path(data)))
         if args.warm:
             warm_caches(runner, [job for _, jobs in plan for job in jobs], args.warm)
-        for blank, jobs in plan:
-            for row in run_contest(runner, blank, jobs, args.tuned_peers):
-                print(row, flush=True)
-                rows.append(row)
-                results = {"machine": asdict(hardware), "precision": args.precision, "rows": list(map(asdict, rows))}
-                args.output.write_text(json.dumps(results, indent=1))
+        for row in take_turns(runner, plan, args):
+            print(row, flush=True)
+            rows.append(row)
+            results = {"machine": asdict(hardware), "precision": args.precision, "rows": list(map(asdict, rows))}
+            args.output.write_text(json.dumps(results, indent=1))
     print_tables(hardware, args.precision, rows)
 
 

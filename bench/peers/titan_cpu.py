@@ -87,6 +87,7 @@ def build(job: Job) -> TitanPeer:
             tensor_parallel_degree=layout.tp,
             pipeline_parallel_degree=layout.pp,
             pipeline_parallel_microbatch_size=settings.micro_batch,
+            pipeline_parallel_schedule=settings.schedule,
             module_fqns_per_model_part=balanced_stages(shape),
         ),
         activation_checkpoint=None,

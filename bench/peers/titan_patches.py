@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+from torch.distributed.pipelining.schedules import PipelineScheduleMulti, PipelineScheduleSingle
 
 
 def _import_for_cpu() -> None:
@@ -36,11 +36,12 @@ def _set_divide_factor_on_gloo(self: FSDPModule, factor: float) -> None:
 
 def _step_on_microbatches(self: Any, *, arg_mbs: Any, kwarg_mbs: Any, target_mbs: Any, **options: Any) -> None:
     """In later releases of torch, `step` takes a batch that is already split."""
-    self._stage.has_backward = self._has_backward
-    self._stage.clear_runtime_states()
+    for stage in self._stages if isinstance(self, PipelineScheduleMulti) else [self._stage]:
+        stage.has_backward = self._has_backward
+        stage.clear_runtime_states()
     self._step_microbatches(arg_mbs, kwarg_mbs, target_mbs, **options)
 
 
 _import_for_cpu()
 FSDPModule.set_gradient_divide_factor = _set_divide_factor_on_gloo
-PipelineScheduleSingle.step = _step_on_microbatches
+PipelineScheduleSingle.step = PipelineScheduleMulti.step = _step_on_microbatches
