@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     trainers = [*OURS, *PEER_MODULES]
     parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers, help="default: all")
     parser.add_argument("--steps", type=int, default=4, help=f"timed steps, after {UNTIMED_STEPS} untimed ones")
-    parser.add_argument("--turns", type=int, default=1, help="after the first, each trainer repeats its fastest job")
+    parser.add_argument("--turns", type=int, default=1, help="after the first, ours and the fastest peer run again")
     parser.add_argument("--micro-batches", nargs="+", type=int, help="for the peers, instead of the shape's own")
     parser.add_argument("--tuned-peers", action="store_true", help="also run each peer with shardline's CPU tuning")
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the peers' compiler caches, N at a time")
@@ -100,7 +100,8 @@ def take_turns(runner: Runner, plan: list[tuple[Row, list[Job]]], args: argparse
             for job, row in run_contest(runner, blank, jobs, args.tuned_peers):
                 tried.append((job, row))
                 yield row
-        fastest = {row.label: (job, row) for job, row in sorted(tried, key=lambda each: each[1].tokens_per_s)}
+        tried.sort(key=lambda each: each[1].tokens_per_s)
+        fastest = {(row.trainer if row.is_ours else "peer", row.tuned): (job, row) for job, row in tried}
         for _ in range(args.turns - 1):
             yield from (fill_row(row, job, *runner.run(job)) for job, row in fastest.values() if not row.error)
 
