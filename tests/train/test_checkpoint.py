@@ -206,9 +206,23 @@ def test_a_run_that_diverges_slowly_keeps_its_last_sound_checkpoint_and_goes_bac
     train_here(*settings, "train.stop_at=10")
     with pytest.raises(SystemExit, match="to go on from step 10"):
         train_here(*settings, "optim.lr=25")
-    assert "far worse than guessing, so step 10 is kept too" in capsys.readouterr().out
+    assert "no better than guessing, so step 10 is kept too" in capsys.readouterr().out
     train_here(*settings, "train.stop_at=20")
     assert max(column("run", "loss")) < 6
+
+
+def test_a_run_that_collapses_to_guessing_keeps_its_last_sound_checkpoint(workspace, monkeypatch):
+    def collapse_after_step_11(engine, microbatches, lr, updates, wishes):
+        totals = step(engine, microbatches, lr, updates, wishes)
+        for _, weight in engine.model.weights() if updates >= 10 else ():
+            weight.zero_()
+        return totals
+
+    step, settings = Engine.step, ["run.dir=run", "train.steps=200", "checkpoint.every=2", "checkpoint.keep=1"]
+    monkeypatch.setattr(Engine, "step", collapse_after_step_11)
+    for stop in (14, 18):
+        train_here(*settings, f"train.stop_at={stop}")
+        assert store.saved_steps(workspace / "run") == [10, stop]
 
 
 def test_a_job_that_dies_in_its_last_validation_has_only_that_left_to_do(workspace, monkeypatch, capsys):

@@ -24,7 +24,8 @@ from . import store
 from .tensors import Index, Snapshot
 
 MAX_FAILURES_IN_A_ROW = 3
-DIVERGED = 2  # times the loss of guessing
+# Times the loss of guessing. Activations that overflow leave all logits equal, so a ruined run may come back to 1.
+LEARNING, GUESSING, EXPLODED = 0.9, 0.99, 2
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Saver:
         self.snapshots = {store.WEIGHTS: Snapshot(), store.OPTIMIZER: Snapshot()}
         self.current: _Save | None = None
         self.failures_in_a_row = 0
+        self.guessing_loss, self.has_learned = math.log(job.config.model.vocab_size), False
         if job.config.checkpoint.enabled:
             self._copy()  # so that a lack of memory shows now, and not after hours of work
 
@@ -68,6 +70,7 @@ class Saver:
 
     def judge(self, loss: float) -> None:
         """The saved weights have given this loss, and finite gradients. NaN drops the save."""
+        self.has_learned |= loss < LEARNING * self.guessing_loss
         if self.current and not self.current.loss.done():
             self.current.loss.set_result(loss)
 
@@ -137,7 +140,7 @@ class Saver:
             "metrics": save.metrics,
             "config": asdict(self.job.config),
         }
-        diverged = save.loss.result() > DIVERGED * math.log(self.job.config.model.vocab_size)
+        diverged = self._has_diverged(save.loss.result())
         marks = [store.KEEP] * save.milestone + [store.DIVERGED] * diverged
         with self._explaining(save):
             self.report.flush()
@@ -147,6 +150,10 @@ class Saver:
             write_files(partial, {store.CHECKSUMS: _json(checksums, indent=2)} | dict.fromkeys(marks, b""))
             publish(partial, store.step_folder(self.job.dir, save.progress.step))
         self._retire_older(diverged)
+
+    def _has_diverged(self, loss: float) -> bool:
+        had_diverged = store.newest_sound(self.job.dir) != max(store.saved_steps(self.job.dir), default=None)
+        return loss > self.guessing_loss * (GUESSING if self.has_learned or had_diverged else EXPLODED)
 
     def _retire_older(self, diverged: bool) -> None:
         run_dir = self.job.dir
@@ -158,7 +165,7 @@ class Saver:
             self.report.say(f"warning: old checkpoints cannot be removed ({error}).")
         if diverged and (sound := store.newest_sound(run_dir)):
             self.report.say(
-                f"warning: the loss is far worse than guessing, so step {sound} is kept too. To go back to it, move "
+                f"warning: the loss is no better than guessing, so step {sound} is kept too. To go back to it, move "
                 f"the later folders out of {run_dir / 'checkpoints'}, and run again with a lower optim.lr."
             )
 
