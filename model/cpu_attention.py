@@ -61,13 +61,11 @@ def _matrices(heads: Tensor) -> Tensor:
     return heads.contiguous().view(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
 
 
-def _scaled_product(left: Tensor, right: Tensor, head_dim: int) -> Tensor:
-    out = left.new_empty(*left.shape[:2], right.shape[2])
-    return out.baddbmm_(left, right, beta=0, alpha=head_dim**-0.5)
-
-
 def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
-    scores, count = _scaled_product(queries, keys.mT, queries.shape[2]), tile.queries[2].stop - tile.queries[2].start
+    scale, count = queries.shape[2] ** -0.5, tile.queries[2].stop - tile.queries[2].start
+    # Biases can put all of a query's scores in the hundreds. Less that of its own key, they survive rounding to bf16.
+    own = torch.linalg.vecdot(queries.unflatten(1, (count, -1)), keys[:, -count:, None]).view(len(keys), -1, 1)
+    scores = torch.baddbmm(own * -scale, queries, keys.mT, alpha=scale)
     by_token = scores.unflatten(1, (count, -1))
     by_token[..., -count:].add_(_too_new(count, scores.dtype))
     if tile.too_old is not None:
@@ -79,7 +77,7 @@ def _empty_output(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape)
 
 
-def _zero_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _blank_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
 
 
@@ -99,13 +97,13 @@ def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, do
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, seq_len: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results, head_dim = _zero_gradients(grad, q, k, v), q.shape[2]
+    results, head_dim = _blank_gradients(grad, q, k, v), q.shape[2]
     grad, q, k, v, dq, dk, dv = _by_key_head(seq_len, documents, k.shape[1], grad, q, k, v, *results)
     for tile in _tiles(q, window, documents):
         queries, d_out = _matrices(q[tile.queries]), _matrices(grad[tile.queries])
         keys, values = _matrices(k[tile.keys]), _matrices(v[tile.keys])
         probabilities = _probabilities(queries, keys, tile)
-        d_probabilities = _scaled_product(d_out, values.mT, head_dim)
+        d_probabilities = torch.empty_like(probabilities).baddbmm_(d_out, values.mT, beta=0, alpha=head_dim**-0.5)
         d_scores = torch.ops.aten._softmax_backward_data(d_probabilities, probabilities, 2, q.dtype)
         tile_dq, tile_dk, tile_dv = dq[tile.queries], dk[tile.keys], dv[tile.keys]
         tile_dq.copy_(d_scores.bmm(keys).view_as(tile_dq))
@@ -126,4 +124,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 attend_on_cpu.register_fake(_empty_output)
 attend_on_cpu.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(_zero_gradients)
+_gradients.register_fake(_blank_gradients)

@@ -20,13 +20,11 @@ from .vocabulary import ShardedEmbedding
 
 def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
     """Keep this rank's rows of each parameter in fp32, and gather them in `dtype` to compute. Updates `pieces`."""
-    if layout.copies == 1:
-        return
-
     tables = [table for table in (stage.embedding, stage.head) if table]
-    spread = {parameter for table in tables if table.copies for parameter in table.parameters()}  # they have no copies
+    # If the vocabulary is spread, no other rank has these rows.
+    ignored = {parameter for table in tables if table.copies for parameter in table.parameters()}
     for name, parameter in stage.named_parameters():
-        if parameter not in spread:
+        if parameter not in ignored:
             share = math.ceil(len(parameter) / layout.dp_shard)
             pieces[name] = rows_of(pieces[name], mesh.dp_shard.rank() * share, share)
 
@@ -34,7 +32,7 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # FSDP wants one gradient dtype per unit and the vocabulary tables' is fp32, so they share a unit with nothing else.
     # If they are tied or small, they are left to the stage's own unit.
-    if spread or (len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries)):
+    if ignored or (len(tables) == 2 and (stage.spec.tie_embeddings or _entries(tables) < layout.unit_entries)):
         tables = []
     blocks = list(stage.blocks.values())
     encoder = filter(None, (*blocks[: stage.encoder_blocks], stage.encoder_norm))
@@ -45,11 +43,11 @@ def shard_data(stage: Transformer, pieces: ParameterMap, mesh: Mesh, layout: Lay
     early += stage.relative, stage.encoder_relative
     for modules in (*([module] for module in (*tables, *early) if module and _entries([module])), *runs):
         fully_shard(modules, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=layout.zero == 3)
-    fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False, ignored_params=spread)
+    fully_shard(stage, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=False, ignored_params=ignored)
     for table in tables:
         cast(FSDPModule, table).set_unshard_in_backward(False)  # their backward passes read no weights
 
-    for unit in _units(stage):
+    for unit in _units(stage) if layout.copies > 1 else ():
         # Gradients are summed, not averaged: ranks hold different numbers of targets.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

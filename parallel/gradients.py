@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from .masters import master_of
+
 Learn = Callable[[Tensor, Tensor, Tensor], None]  # (weight, output's gradient, input): sees to the weight's gradient
 CPU_WEIGHT_ENTRIES = 2**20  # a CPU's bf16 matmuls take this much of a weight at a time, which stays in the cache
 
 
 def gradient_of(weight: Tensor, new: Callable[..., Tensor] = torch.zeros) -> Tensor:
+    weight = master_of(weight)
     if weight.grad is None:
         weight.grad_dtype = torch.float32
         weight.grad = new(weight.shape, dtype=torch.float32, device=weight.device)
@@ -26,7 +29,7 @@ def add_weight_gradient(weight: Tensor, output_gradient: Tensor, x: Tensor) -> N
         total = gradient_of(weight)
         torch.addmm(total, output_gradient.T, x, out_dtype=total.dtype, out=total)
     else:
-        add = Tensor.copy_ if weight.grad is None else Tensor.add_
+        add = Tensor.copy_ if master_of(weight).grad is None else Tensor.add_  # a new gradient need not be zeroed
         for rows, columns in _in_pieces(gradient_of(weight, torch.empty), output_gradient):
             add(rows, columns.T @ x)
 

@@ -52,19 +52,19 @@ class _Rank:
         spec, share = work.spec, work.share(layout)
         counts = blocks_per_stage(work, layout)[pp_rank :: layout.pp]
         self.work, self.layout, self.size, self.shards = work, layout, work.itemsize, layout.dp_shard
-        self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, layout.copies > 1
+        self.first, self.last, self.fsdp = pp_rank == 0, pp_rank == layout.pp - 1, work.uses_fsdp(layout)
         self.rows = Activations(work, layout, pp_rank, counts, kinds)
         # From here on, sizes are in entries. See `shard_data` for the units.
         table, spread = work.table_rows(layout) * spec.dim, work.spreads_vocabulary(layout)
         self.blocks, self.table = sum(counts), table * (not spread)
-        self.spread = table * spread * work.tables(self.first, self.last)  # these belong to no unit
+        self.spread_tables = table * spread * work.tables(self.first, self.last)  # these belong to no unit
         self.block = work.block_entries(layout, kinds) / max(self.blocks, 1)
         self.ffn = share.feed_forward
         tables = self.table * work.tables(self.first, self.last)
         self.in_root = tables * (layout.pp == 1 and (spec.tie_embeddings or tables < layout.unit_entries))
         self.unit_blocks = min(max(counts), max(math.ceil(layout.unit_entries / (self.block or 1)) * self.fsdp, 1))
         self.entries = self.blocks * self.block + tables + spec.input_weights * self.first
-        self.masters = 4 * (self.entries / self.shards + self.spread)
+        self.masters = 4 * (self.entries / self.shards + self.spread_tables)
         # Bytes of weights in half precision that FSDP does not gather. The embedding needs none.
         rounded = table * self.last * (spread or not self.fsdp) + (self.entries - tables) * (not self.fsdp)
         self.rounded = rounded * self.size * (self.size < 4)
@@ -109,8 +109,8 @@ class _Walk:
         # Bytes that are alive. FSDP keeps the copy from its last reduction until the next, even of another pass.
         self.weights = rank.size * rank.fsdp * (rank.in_root if rank.freeing else rank.entries)
         read_rows = rank.work.table_tokens(rank.layout) * rank.work.spec.dim * rank.size * bool(rank.waiting)
-        self.gradients = found * rank.entries + 4 * rank.spread + read_rows * backward.earlier
-        self.gradients -= rank.waiting * (4 if rank.spread else found)
+        self.gradients = found * rank.entries + 4 * rank.spread_tables + read_rows * backward.earlier
+        self.gradients -= rank.waiting * (4 if rank.spread_tables else found)
         self.activations = backward.held + rank.rows.deferred
         reduced_last = (rank.in_root or rank.table) if rank.first else rank.unit_blocks * rank.block
         self.copy = 4 * reduced_last * (rank.each_pass and backward.earlier)

@@ -28,6 +28,6 @@ class ParallelModel:
                 yield from place(shard.pieces, shard.weight)
 
     def end_step(self) -> None:
-        """Forget the gradients, and compute with the shards' weights as they are now."""
+        """Forget the gradients. The next pass computes with the shards' weights as they are then."""
         for shard in self.shards:
             shard.parameter.grad = None

@@ -13,6 +13,7 @@ from .data import shard_data
 from .deferral import split_linear_layers
 from .fp8 import use_fp8
 from .layout import Layout
+from .masters import round_parameter
 from .mesh import Mesh
 from .model import ParallelModel
 from .pipeline import Pipeline
@@ -48,7 +49,8 @@ def parallelize(work: Workload, layout: Layout, mesh: Mesh, tuning: dict[str, An
             from .zero import shard_with_deepspeed  # an extra, and slow to import
 
             return shard_with_deepspeed(stage, pieces, whole_on_tp, mesh, layout, dtype, tuning or {})
-        shard_data(stage, pieces, mesh, layout, dtype)
+        if work.uses_fsdp(layout):
+            shard_data(stage, pieces, mesh, layout, dtype)
         shards += _materialise(stage, pieces, whole_on_tp, mesh, dtype)
         stages[index] = stage
     return ParallelModel(spec, mesh, dtype, Pipeline(stages, mesh, layout, dtype, shards), shards)
@@ -67,10 +69,9 @@ def _materialise(
         owned = all(group.rank() == 0 for group in (mesh.dp_replicate, *shared_over))
         # FSDP rounds its own as it gathers them, and the embedding the rows that it reads.
         only_read = name == "embedding.weight" and not (stage.head and stage.spec.tie_embeddings)
-        master = None
+        rounded = None
         if dtype != torch.float32 and not isinstance(parameter, DTensor) and not only_read:
-            master, parameter.data = parameter.data, parameter.data.to(dtype)
-            parameter.grad_dtype = torch.float32
-        shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned, master=master))
+            rounded, parameter = parameter, round_parameter(parameter, dtype)
+        shards.append(Shard(parameter, pieces[name], name.startswith("blocks."), shared_over, owned, rounded=rounded))
         shards[-1].weight.zero_()  # padding gets no gradient, so it stays zero
     return shards

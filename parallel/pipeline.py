@@ -16,8 +16,9 @@ from ..model.transformer import Flow, Transformer
 from .data import add_and_reduce, before_backward, free_gathered_weights
 from .deferral import Product, defer_products
 from .layout import LOOPING, Layout, split_heads
+from .masters import round_masters
 from .mesh import Mesh
-from .shards import Shard, round_masters
+from .shards import Shard
 
 SCHEDULES: dict[str, Any] = {
     "gpipe": pipelining.ScheduleGPipe,
@@ -72,7 +73,7 @@ class Pipeline:
         mesh: Mesh,
         layout: Layout,
         dtype: torch.dtype,
-        shards: Sequence[Shard] = (),
+        shards: Sequence[Shard],
     ) -> None:
         """`stages` are by their place in the pipeline."""
         self.stages = stages

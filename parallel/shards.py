@@ -21,11 +21,11 @@ class Shard:
     # Groups whose ranks each hold a copy, and a part of its gradient. FSDP sees to the data-parallel one.
     shared_over: list[ProcessGroup]
     owned: bool  # true for exactly one of all the copies
-    master: Tensor | None = field(default=None, kw_only=True)  # the fp32 weight, if `parameter` is a rounding of it
+    rounded: Tensor | None = field(default=None, kw_only=True)  # what is computed with, if `parameter` is its master
 
     @property
     def weight(self) -> Tensor:
-        return _local(self.parameter) if self.master is None else self.master
+        return _local(self.parameter)
 
     @property
     def gradient(self) -> Tensor:
@@ -36,13 +36,6 @@ class Shard:
 def _local(tensor: Tensor) -> Tensor:
     """A GPU idles while the update looks these up, and the public `to_local` takes several times as long."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def round_masters(shards: Sequence[Shard]) -> None:
-    """Compute from now on with the weights as they are."""
-    for shard in shards:
-        if shard.master is not None:
-            shard.parameter.detach().copy_(shard.master)
 
 
 def sum_shared_gradients(shards: Sequence[Shard], device: torch.device) -> None:

@@ -146,7 +146,7 @@ class _Rates:
         units = min(blocks, math.ceil(matrices / max(layout.unit_entries, 1))) + first + last
         if work.spreads_vocabulary(layout):
             entries, units = matrices, units - first - last
-        if layout.copies == 1 or not units:
+        if not (work.uses_fsdp(layout) and units):
             return update, exchange
 
         gathers, reductions = 2 * passes if layout.zero == 3 else 1, passes if layout.zero >= 2 else 1

@@ -158,9 +158,9 @@ class FusedHead(Head):
         scores[:, self.real_rows :] = -1e30  # finite, for a rank that holds nothing but padding
         picked = scores[cells].float()
         # The target's logit, or with label smoothing a mix of it and the mean.
-        aimed_at, real, spread = picked * mine, scores[:, : self.real_rows], self.smoothing / self.vocab_size
-        if spread:
-            aimed_at = (1 - self.smoothing) * aimed_at + spread * real.sum(1, keepdim=True, dtype=torch.float32)
+        aimed_at, real, uniform = picked * mine, scores[:, : self.real_rows], self.smoothing / self.vocab_size
+        if uniform:
+            aimed_at = (1 - self.smoothing) * aimed_at + uniform * real.sum(1, keepdim=True, dtype=torch.float32)
         shift, total = self.exponentiate(scores)
 
         # Two numbers per token are all that the ranks exchange.
@@ -173,8 +173,8 @@ class FusedHead(Head):
             # `scores` saves a pass over the vocabulary.
             scale = (shift - log_total).exp().clamp_min(1e-30).to(scores.dtype)
             scores[cells] = (((picked - log_total).exp() - (1 - self.smoothing) * mine) / scale).to(scores.dtype)
-            if spread:
-                real -= spread / scale
+            if uniform:
+                real -= uniform / scale
             scale *= counted
             torch.mul(input_gradient(self.weight, scores), scale, out=hidden_gradient)
             self.learn(learners[0], scores, hidden * scale)

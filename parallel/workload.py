@@ -10,6 +10,7 @@ from .layout import Layout, context_heads, padded_vocabulary, split_heads
 
 # For one chunk of the loss. A GPU needs long chunks to fill its cores; a CPU gains from ones that stay in its cache.
 LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
+MOST_SPREAD_RANKS = 8  # they sum gradients in bf16, as tensor-parallel ranks do
 
 
 def loss_chunk_tokens(rows: int, dim: int, itemsize: int, device_type: str, copies: int) -> int:
@@ -104,7 +105,15 @@ class Workload:
         if layout.spread_vocabulary is not None:
             return layout.spread_vocabulary
         possible = layout.engine == "torch" and layout.dp_shard == layout.copies > 1 and self.scored_share == 1
-        return possible and 2 * self.step_tokens <= self.share(layout).vocabulary
+        return (
+            possible
+            and layout.tp * layout.copies <= MOST_SPREAD_RANKS
+            and 2 * self.step_tokens <= self.share(layout).vocabulary
+        )
+
+    def uses_fsdp(self, layout: Layout) -> bool:
+        """With one copy, all that it can do is to free the rounded weights."""
+        return layout.copies > 1 or (layout.zero == 3 and self.precision != "fp32")
 
     def table_copies(self, layout: Layout) -> int:
         """Whose tokens a rank's embedding and head see."""

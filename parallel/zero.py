@@ -176,7 +176,7 @@ def _partition_gradient(parameter: Any) -> Tensor:
 
 class _ZeroPipeline(Pipeline):
     def __init__(self, engine: Any, mesh: Mesh, layout: Layout, dtype: torch.dtype) -> None:
-        super().__init__({0: engine.module}, mesh, layout, dtype)
+        super().__init__({0: engine.module}, mesh, layout, dtype, shards=())
         self.engine = engine
         self.masters: dict[nn.Parameter, Tensor] = {}
         self.gradients: dict[nn.Parameter, Tensor] = {}

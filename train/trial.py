@@ -7,6 +7,7 @@ from ..model.errors import UserError
 from ..model.spec import ModelSpec
 from ..parallel.layout import Layout
 from ..parallel.memory import USABLE_MEMORY, estimate_memory
+from ..parallel.stages import blocks_per_stage
 from .hardware import Hardware
 from .job import Job
 from .planning import workload_of
@@ -20,9 +21,10 @@ def trial_jobs(job: Job, hardware: Hardware) -> tuple[Job, Job, list[str]]:
     """The job on its layout, the same on one process, and in words what was changed."""
     config = job.config
     size = min(job.layout.micro_batch_size, MOST_ROWS)
-    # The trial takes the run's paths, which a smaller batch would change.
+    # The trial takes the run's paths, which fp32 and a smaller batch would change.
     spread, waits = job.work.spreads_vocabulary(job.layout), job.work.embedding_waits(job.layout)
-    layout = replace(job.layout, micro_batch_size=size, spread_vocabulary=spread, embedding_waits=waits)
+    split = blocks_per_stage(job.work, job.layout) if job.layout.pp > 1 else ()
+    layout = replace(job.layout, micro_batch_size=size, split=split, spread_vocabulary=spread, embedding_waits=waits)
     passes = min(job.layout.microbatches(config.train.batch_size), 2 * layout.pp)
     rows, steps = passes * layout.dp * layout.micro_batch_size, config.verify.steps
 

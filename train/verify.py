@@ -54,19 +54,19 @@ def run(given: Config) -> None:
         team = world.team
         config, origin = team.from_leader(lambda: origin_of_training(given, None))
         job, data = job_with_data(config, origin, world, Progress())
-        spread, alone, changes = team.from_leader(lambda: trial_jobs(job, world.hardware))
+        trial, alone, changes = team.from_leader(lambda: trial_jobs(job, world.hardware))
         weights = origin.checked_weights(team) if origin else None
-        if spread.config.model.encoder_layers < config.model.encoder_layers:
+        if trial.config.model.encoder_layers < config.model.encoder_layers:
             weights = None  # the blocks have other numbers now
         if team.rank == 0:
-            layout = describe(spread.work, spread.layout)
+            layout = describe(trial.work, trial.layout)
             print(f"Comparing {layout}", f"with one process, over {config.verify.steps} steps in fp32.", sep="\n")
             print(*(f"  {change}" for change in changes), sep="\n", flush=True)
 
-        with explaining_out_of_memory(spread.layout):
-            mesh, own_mesh = (Mesh(each.layout, world.device, world.timeout) for each in (spread, alone))
+        with explaining_out_of_memory(trial.layout):
+            mesh, own_mesh = (Mesh(each.layout, world.device, world.timeout) for each in (trial, alone))
             reference = Engine.of(alone, own_mesh, weights) if mesh.is_leader else None
-            differences = list(_compare(Engine.of(spread, mesh, weights), reference, spread, data, world))
+            differences = list(_compare(Engine.of(trial, mesh, weights), reference, trial, data, world))
         team.from_leader(lambda: _conclude(differences))
 
 

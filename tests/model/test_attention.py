@@ -34,6 +34,16 @@ def test_attention_and_its_gradients_match_a_dense_mask_in_fp64(device_type, see
         assert relative_error(actual.detach(), wanted.detach()) < tolerance
 
 
+@pytest.mark.parametrize("bias", [3, 10])
+def test_bf16_attention_is_as_exact_when_biases_make_all_scores_large(device_type, bias):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 256, 2, 64, device=device_type)
+    shared = bias * torch.randn(2, 64, device=device_type)
+    inputs = [tensor.bfloat16() for tensor in (q + shared, k / bias + shared, v)]
+    exact = F.scaled_dot_product_attention(*(x.double().transpose(0, 1) for x in inputs), is_causal=True)
+    assert relative_error(attend(*inputs, Mask(256, None, 256)), exact.transpose(0, 1)) < 1e-2
+
+
 @pytest.mark.parametrize("spec", [LLAMA, GPT2], ids=["llama", "gpt2"])
 @torch.no_grad()
 def test_packed_documents_give_the_logits_of_each_alone(spec):

@@ -179,6 +179,7 @@ BF16_CASES = {
     "one-pass": Case(LLAMA, layout(micro_batch_size=8), precision="bf16", optimizer="muon"),
     "compiled-one": Case(TIED, layout(), precision="bf16", compile=True),
     "compiled-gpt2": Case(GPT2, layout(recompute="selective"), precision="bf16", compile=True, documents=False),
+    "zero3-one": Case(LLAMA, layout(zero=3), precision="bf16"),
     "zero3-dp2": Case(LLAMA, layout(dp=2, zero=3), precision="bf16"),
     "mqa-tp2": Case(MQA, GRIDS["tp2"], precision="bf16"),
     **{

@@ -10,8 +10,9 @@ from shardline.model.transformer import Transformer
 from shardline.parallel.layout import Layout, context_heads, split_heads
 from shardline.parallel.stages import split_layers
 from shardline.parallel.workload import Workload
+from shardline.train.data.loader import Microbatches
 
-from ..samples import GPT2, LLAMA, TIED
+from ..samples import GPT2, LLAMA, TIED, batch_for, relative_error
 from .harness import Case, build_engine, microbatches
 
 ATTENTION_BACKWARD = "shardline::cpu_attention_backward"
@@ -127,6 +128,17 @@ def test_zero_bubble_computes_nothing_twice(ranks, compile):
         for schedule in ("1f1b", "zero_bubble")
     )
     assert split == plain and all(map(all, plain))
+
+
+def gradients_with_other_shapes_in_a_step(device, compile):
+    engine = build_engine(device, Case(LLAMA, Layout(), compile, precision="bf16"))
+    engine.compute_gradients(Microbatches.of([batch_for(LLAMA, 0, rows) for rows in (slice(1), slice(1, 3))], device))
+    return torch.cat([shard.gradient.flatten() for shard in engine.model.shards]).cpu()
+
+
+def test_a_bf16_block_can_be_compiled_again_within_a_step(run_on):
+    [compiled], [eager] = (run_on(1, gradients_with_other_shapes_in_a_step, compile) for compile in (True, False))
+    assert relative_error(compiled, eager) < 0.02
 
 
 def test_logical_names_are_those_of_the_checkpoint_format():

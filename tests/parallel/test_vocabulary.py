@@ -87,6 +87,7 @@ def test_bf16_gradients_of_a_weight_in_several_pieces(device_type):
         (8, {"dp": 4, "zero_ranks": 2}, False),
         (8, {"dp": 2, "engine": "deepspeed"}, False),
         (8, {}, False),
+        (16, {"dp": 16}, False),
     ],
 )
 def test_copies_split_the_tables_where_a_step_has_few_tokens(rows, settings, spread):
