@@ -88,9 +88,11 @@ def _saved_per_row(work: Workload, layout: Layout, stack: Stack, recompute: str)
 
 def _scores_per_token(work: Workload, layout: Layout, stack: Stack) -> int:
     """With relative positions every head's are stored, and on a CPU an encoder's mask is."""
-    if work.spec.positions == "relative":
-        return stack.length * work.share(layout).q // work.spec.head_dim
-    return stack.length * (work.device_type == "cpu" and not stack.causal)
+    on_cpu, q = work.device_type == "cpu", work.share(layout).q
+    if work.spec.positions != "relative":
+        return stack.length * (on_cpu and not stack.causal)
+    widening = 4 // work.itemsize if on_cpu else 1  # that kernel works in fp32, on copies of Q, K and V
+    return widening * stack.length * q // work.spec.head_dim + (widening - 1) * 3 * q
 
 
 def _blocks_in_flight(layout: Layout, pp_rank: int, counts: tuple[int, ...], passes: int) -> int:
