@@ -19,6 +19,7 @@ from .shapes import SHAPES, Layout, Shape
 SMALL = Shape(dim=384, layers=6, heads=6, kv_heads=2, ffn_dim=1024, vocab_size=8192, seq_len=256, rows=8)
 TIED = replace(SMALL, dim=256, heads=4, kv_heads=4, vocab_size=32000, tied=True, seq_len=128)
 GPT2 = replace(SMALL, preset="gpt2", layers=4, kv_heads=6, ffn_dim=1536, tied=True, seq_len=512, rows=4)
+WORDY = replace(SMALL, vocab_size=24000)  # its copies split the tables
 LONG = replace(SHAPES["long"], seq_len=1024)
 # Shape, degrees, micro-batch, zero, recomputation, and other overrides.
 MEMORY_RUNS = [
@@ -31,13 +32,15 @@ MEMORY_RUNS = [
     (SMALL, Layout(tp=2, pp=2), 1, 1, "none", "parallel.schedule=interleaved train.compile=false"),
     (TIED, Layout(dp=2), 2, 0, "none", ""),
     (TIED, Layout(dp=2), 2, 2, "none", "train.compile=false"),
-    (TIED, Layout(pp=3), 2, 1, "none", "optim=muon"),
+    (TIED, Layout(pp=3), 2, 1, "none", "optim=muon parallel.schedule=1f1b"),
     (GPT2, Layout(tp=2), 4, 1, "none", ""),
     (GPT2, Layout(dp=2), 1, 3, "full", "train.compile=false"),
     (LONG, Layout(), 4, 1, "none", "parallel.cp=2"),
     (LONG, Layout(), 4, 1, "selective", ""),
     (LONG, Layout(tp=2), 4, 1, "selective", ""),
     (replace(SMALL, seq_len=32), Layout(dp=2), 2, 1, "none", "train.precision=bf16 train.compile=false"),
+    (WORDY, Layout(dp=2), 4, 1, "none", ""),
+    (WORDY, Layout(pp=2, dp=2), 1, 1, "none", "optim=muon parallel.schedule=zero_bubble"),
 ]
 DRY_RUNS = [
     "model=llama3_8b cluster.gpus=8 data.seq_len=8192 train.batch_size=64",
@@ -98,7 +101,7 @@ def memory(bench: Bench) -> None:
         degrees = [f"parallel.{name}={getattr(layout, name)}" for name in ("tp", "pp", "dp")]
         machine = f"train.device={bench.args.device}", f"train.precision={bench.args.precision}"
         bf16 = "cluster.gpu.bf16_flops=1e9"  # a CPU without it emulates it, in the same memory
-        cluster = f"cluster.gpus={ranks}", f"cluster.gpu.per_machine={ranks}", bf16, "parallel.schedule=1f1b"
+        cluster = f"cluster.gpus={ranks}", f"cluster.gpu.per_machine={ranks}", bf16
         predicted = plan(*settings_of(shape), "optim=adamw", *machine, *cluster, *degrees, *options)
         predicted = predicted["layouts"][0]["memory_bytes"]
         label = f"dim {shape.dim} x {shape.layers}, tp{layout.tp} pp{layout.pp} dp{layout.dp}, {' '.join(options)}"
