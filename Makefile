@@ -33,7 +33,7 @@ lint: install
 	touch $@
 
 bench: .venv-bench/installed
-	.venv-bench/bin/python -m bench.throughput --tuned-peers
+	.venv-bench/bin/python -m bench.throughput --tuned-peers --turns 3
 	.venv-bench/bin/python -m bench.time_to_loss
 	.venv-bench/bin/python -m bench.time_to_loss --preset small
 	.venv-bench/bin/python -m bench.scaling

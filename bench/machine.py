@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 CPU_CORES = 2
@@ -35,6 +36,10 @@ def measure(device: str, precision: str) -> Machine:
     """Runs in a child, so that this process holds neither GPU memory nor a resident set that runs would inherit."""
     command = [sys.executable, "-m", "bench.machine", device, precision]
     return Machine(*json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def typical(measured: list[Machine]) -> Machine:
+    return replace(measured[0], matmul_flops=statistics.median(each.matmul_flops for each in measured))
 
 
 def _cpuinfo() -> str:

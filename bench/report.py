@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from .machine import Machine
 
 
@@ -70,8 +72,10 @@ def _pooled(rows: list[Row]) -> Iterator[Row]:
     for row in rows:
         turns[row.shape, row.layout, row.label, row.settings].append(row)
     for first, *others in turns.values():
-        speed = statistics.median(speed for row in (first, *others) for speed in row.step_tokens_per_s)
-        yield replace(first, tokens_per_s=speed, flops_per_rank=first.flops_per_rank * speed / first.tokens_per_s)
+        speeds = [speed for row in (first, *others) for speed in row.step_tokens_per_s]
+        speed = statistics.median(speeds)
+        flops = first.flops_per_rank * speed / first.tokens_per_s
+        yield replace(first, tokens_per_s=speed, step_tokens_per_s=speeds, flops_per_rank=flops)
 
 
 def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
@@ -82,6 +86,7 @@ def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
         "trainer": row.label,
         "settings": row.settings,
         "tokens/s": f"{row.tokens_per_s:,.0f}",
+        "quartiles": "-".join(f"{speed:,.0f}" for speed in np.percentile(row.step_tokens_per_s, [25, 75])),
         "vs best peer": _ratio(row.tokens_per_s, max((peer.tokens_per_s for peer in stock), default=0)),
     }
     if any(other.tuned for other in table):

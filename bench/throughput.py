@@ -131,7 +131,7 @@ def fill_row(blank: Row, job: Job, outcome: Outcome) -> Row:
 def main() -> None:
     args = parse_arguments()
     machine.confine(args.device)
-    hardware = machine.measure(args.device, args.precision)
+    measured = [machine.measure(args.device, args.precision)]
     runner = Runner(args.output, args.timeout)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as data:
@@ -141,9 +141,10 @@ def main() -> None:
         for row in take_turns(runner, plan, args):
             print(row, flush=True)
             rows.append(row)
-            results = {"machine": asdict(hardware), "precision": args.precision, "rows": list(map(asdict, rows))}
-            args.output.write_text(json.dumps(results, indent=1))
-    print_tables(hardware, args.precision, rows)
+            measured.append(machine.measure(args.device, args.precision))  # the ceiling drifts as the trainers do
+            results = {"machine": asdict(machine.typical(measured)), "precision": args.precision}
+            args.output.write_text(json.dumps(results | {"rows": list(map(asdict, rows))}, indent=1))
+    print_tables(machine.typical(measured), args.precision, rows)
 
 
 if __name__ == "__main__":
