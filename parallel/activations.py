@@ -39,7 +39,7 @@ class Activations:
 
         copies, vocabulary = work.table_copies(layout), work.table_rows(layout)
         scored = math.ceil(work.rows(layout) * work.seq_len * work.scored_share) * copies
-        chunks = math.ceil(scored / loss_chunk_tokens(vocabulary, spec.dim, size, work.device_type, copies))
+        chunks = math.ceil(scored / loss_chunk_tokens(vocabulary, spec.dim, size, work.device_type))
         logits = math.ceil(scored / chunks) * vocabulary
         self.head_products = (vocabulary + spec.dim) * scored * size * (last and layout.defers_weight_gradients)
         vectors = (2 / layout.tp + 2 * copies) * spec.dim * work.seq_len * per_value

@@ -147,8 +147,7 @@ class FusedHead(Head):
 
     def _chunk_tokens(self) -> int:
         rows, dim = self.weight.shape
-        copies = self.copies.size() if self.copies else 1
-        return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type, copies)
+        return loss_chunk_tokens(rows, dim, self.weight.element_size(), self.weight.device.type)
 
     def _token_losses(self, hidden: Tensor, targets: Tensor, hidden_gradient: Tensor, learners: list[Tensor]) -> Tensor:
         rows, mine = _locate(targets, self.weight, self.group)

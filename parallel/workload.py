@@ -13,12 +13,9 @@ LOGITS_BYTES = {"cuda": 2**31, "cpu": 2**23}
 MOST_SPREAD_RANKS = 8  # they sum gradients in bf16, as tensor-parallel ranks do
 
 
-def loss_chunk_tokens(rows: int, dim: int, itemsize: int, device_type: str, copies: int) -> int:
-    """Each chunk costs a pass over the head's gradient, so a chunk of logits is at least as large as that.
-
-    Where `copies` split the head, a chunk is as large as it would be otherwise.
-    """
-    return max(4 * dim * copies, LOGITS_BYTES[device_type] // rows) // itemsize
+def loss_chunk_tokens(rows: int, dim: int, itemsize: int, device_type: str) -> int:
+    """Each chunk costs a pass over the head's gradient, so a chunk of logits is at least as large as that."""
+    return max(4 * dim, LOGITS_BYTES[device_type] // rows) // itemsize
 
 
 class Share(NamedTuple):
