@@ -285,6 +285,6 @@ def test_the_split_counts_what_each_side_costs(capsys):
 @pytest.mark.parametrize(("model", "precision"), [("t5_small", "fp32"), ("t5_small", "bf16"), ("bert_base", "bf16")])
 def test_the_plan_holds_in_a_dry_run(workspace, model, precision):
     settings = f"model={model}", "data.seq_len=256", "train.batch_size=8", "train.device=cpu", "cluster.gpus=1"
-    settings += (f"train.precision={precision}",)
+    settings += f"train.precision={precision}", "cluster.gpu.bf16_flops=1e9"  # this CPU may have no rate of its own
     found = json.loads(shardline("plan", *settings, "model.dropout=0", "plan.dry_run=true", "plan.json=true").stdout)
     assert found["dry_run"][0]["peak_bytes"] == pytest.approx(found["layouts"][0]["memory_bytes"], rel=0.1)
