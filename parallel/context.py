@@ -26,7 +26,9 @@ def shard_context(stage: Transformer, group: ProcessGroup) -> None:
     stage.own_tokens = lambda rows: all_tokens(rows).chunk(group.size())[group.rank()]
     for module in stage.modules():
         if isinstance(module, Attention):
-            module.attend = partial(_attend_to_all_tokens, group)
+            heads = module.out.weight.shape[1] // module.head_dim  # this tensor-parallel rank's
+            shares = context_heads(heads, heads // module.queries_per_key, group.size())
+            module.attend = partial(_attend_to_all_tokens, group, *shares)
 
 
 @contextmanager
@@ -42,9 +44,11 @@ def whole_context(stages: Iterable[Transformer]) -> Iterator[None]:
             stage.own_tokens = own_tokens
 
 
-def _attend_to_all_tokens(group: ProcessGroup, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+def _attend_to_all_tokens(
+    group: ProcessGroup, queries: int, keys: int, q: Tensor, k: Tensor, v: Tensor, mask: Mask
+) -> Tensor:
+    """Each rank attends with so many heads of `queries` and of `keys`."""
     ranks, heads = group.size(), q.shape[1]
-    queries, keys = context_heads(heads, k.shape[1], ranks)
     copies = heads * keys // (queries * k.shape[1])
     if copies > 1:
         k, v = k.repeat_interleave(copies, dim=1), v.repeat_interleave(copies, dim=1)

@@ -26,6 +26,8 @@ COSTLY = [
 _selective: Any = partial(create_selective_checkpoint_contexts, COSTLY)
 _selective.cache_hash = str(COSTLY)  # without one, the compiler would trace the backward pass at every start
 _OPTIONS = {"selective": {"context_fn": _selective}, "full": {}}
+if torch.__version__ >= "2.16":  # ZeRO-3's hooks look for weights, and what `selective` keeps is never one
+    _OPTIONS["selective"]["respect_saved_tensors_hooks"] = False
 # Compiling `selective` warns on every rank against operators that work in place, of which a block has none.
 logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
 
