@@ -1,5 +1,6 @@
 """Where Hydra starts and stops: a command line goes in, and a typed Config comes out."""
 
+import atexit
 import gc
 import importlib
 import io
@@ -25,7 +26,7 @@ from .inherit import SCHEMA_NAME
 from .overrides import explain, quote_text
 from .schema import Config
 
-Command = Callable[[Config], int | None]  # may return an exit code, if it has already said why
+type Command = Callable[[Config], int | None]  # may return an exit code, if it has already said why
 MISTAKES = (UserError, HydraException, MissingConfigException, OmegaConfBaseException, yaml.YAMLError)
 LOCAL_RANK = re.compile(r"--local[_-]rank=")  # from the deepspeed launcher, which puts it in the environment too
 
@@ -84,6 +85,8 @@ def lazily(module: str) -> Command:
         command = importlib.import_module(module).run
         gc.freeze()
         gc.enable()
+        if "triton" in sys.modules:
+            atexit.register(gc.unfreeze)  # or its bindings print every frozen object of theirs as a leak
         return command(config)
 
     return run

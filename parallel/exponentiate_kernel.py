@@ -4,7 +4,7 @@ Subtracting a row's maximum would take a read of its own. Any shift near it serv
 of fp32. So a row starts with the maximum of its first block, and is rescaled only if a later one is far higher.
 """
 
-# pyright: reportMissingImports=false, reportInvalidTypeForm=false, reportIndexIssue=false
+# pyright: reportInvalidTypeForm=false, reportIndexIssue=false, reportOperatorIssue=false, reportArgumentType=false
 
 import torch
 import triton
@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 HEADROOM = 30.0  # e**30 times any vocabulary is far from overflow, even in the matmuls that follow
-BLOCK, WARPS = 4096, 8
+BLOCK = 4096
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}  # Triton warns unless the second is stated
 
 
 @triton.jit
@@ -50,5 +51,5 @@ def _kernel(
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = logits.shape
     shifts, totals = torch.empty(2, rows, 1, dtype=torch.float32, device=logits.device)
-    _kernel[(rows,)](logits, shifts, totals, width, BLOCK, HEADROOM, num_warps=WARPS)
+    _kernel[(rows,)](logits, shifts, totals, width, BLOCK, HEADROOM, **OPTIONS)
     return shifts, totals

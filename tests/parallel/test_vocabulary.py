@@ -107,3 +107,17 @@ def embedding_has_gradient_by_pass(device, vocabulary):
 def test_a_large_embedding_gets_its_gradient_only_in_the_last_pass(ranks, vocabulary, passes_without):
     [found] = ranks.run(1, "cpu", embedding_has_gradient_by_pass, vocabulary)
     assert found == [False] * passes_without + [True] * (5 - passes_without)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_gpu_kernel_compiles_for_an_h100_without_a_warning(tmp_path, monkeypatch):
+    """This takes no GPU, so it follows Triton's releases on any machine."""
+    triton = pytest.importorskip("triton")
+    from shardline.parallel import exponentiate_kernel as module
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"WIDTH": 50_304, "BLOCK": module.BLOCK, "HEADROOM": module.HEADROOM}
+    types = {"logits": "*bf16", "shifts": "*fp32", "totals": "*fp32"} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(module._kernel, types, constants)
+    h100 = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    assert triton.compile(source, h100, module.OPTIONS).asm["cubin"]
