@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from shardline.parallel.layout import Layout
 
@@ -210,3 +211,16 @@ def test_bf16_stays_near_fp32(run_on, case):
         assert error < 0.05, name
     assert records[0].losses == pytest.approx(plain.losses, abs=0.01, rel=0)
     assemble(each for record in records for each in record.final)
+
+
+def test_fp8_stays_near_fp32(run_on, device_type):
+    """A CPU emulates fp8: too slowly to train with, but through the same calls of torchao."""
+    pytest.importorskip("torchao")
+    if device_type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    case = Case(replace(TIED, ffn_dim=96), Layout(micro_batch_size=2), precision="fp8", compile=True)
+    records, plain = train_both(run_on, case)
+    # Gradients are rounded to 3 bits, up to 12% each time. A wrong scale or transpose would be off by 100%.
+    errors = gradient_errors(records, plain)
+    assert max(errors.values()) < 0.35, errors
+    assert records[0].losses == pytest.approx(plain.losses, rel=0.01)

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from shardline.launch import generate
 from shardline.parallel.layout import Layout
 
 from ..commands import column, printed_by, train_here
-from ..parallel.harness import Case, build_engine, microbatches, train_plain, train_sharded
-from ..parallel.test_equivalence import gradient_errors
+from ..parallel.harness import Case, build_engine, microbatches
 from ..samples import TIED
 
 pytestmark = pytest.mark.gpu
@@ -34,18 +32,6 @@ def test_a_step_waits_for_the_device_once(ranks, optimizer):
     case = Case(TIED, Layout(micro_batch_size=2), precision="bf16", compile=True, optimizer=optimizer)
     [places] = ranks.run(1, "cuda", count_synchronisations, case)
     assert len(places) == 1, places
-
-
-def test_fp8_stays_near_fp32(ranks):
-    pytest.importorskip("torchao")
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a GPU with fp8")
-    case = Case(replace(TIED, ffn_dim=96), Layout(micro_batch_size=2), precision="fp8", compile=True)
-    records, plain = ranks.run(1, "cuda", train_sharded, case), train_plain(case)
-    # Gradients are rounded to 3 bits, up to 12% each time. A wrong scale or transpose would be off by 100%.
-    errors = gradient_errors(records, plain)
-    assert max(errors.values()) < 0.35, errors
-    assert records[0].losses == pytest.approx(plain.losses, rel=0.01)
 
 
 def test_a_run_resumes_evaluates_and_generates_as_on_the_cpu(workspace, capsys):
