@@ -13,6 +13,7 @@ from shardline.launch import export, generate
 from shardline.model.parameters import Piece
 from shardline.train import rank
 from shardline.train.checkpoint import saver, store, tensors
+from shardline.train.data.sources import PythonDocs
 from shardline.train.disk import checksum
 from shardline.train.engine import Engine
 
@@ -322,6 +323,16 @@ def test_a_different_run_is_refused(workspace, change, message):
     train_here("run.dir=run", "optim=adamw", "train.stop_at=1")
     with pytest.raises(SystemExit, match=message):
         train_here("run.dir=run", change)
+
+
+@pytest.mark.parametrize("path, cause", [("text.txt", "its files have"), ("null", "Python has")])
+def test_changed_tokens_are_traced_to_the_files_or_to_python(workspace, monkeypatch, path, cause):
+    text = workspace / "text.txt"
+    monkeypatch.setattr(PythonDocs, "documents", lambda *_: iter([text.read_text()]))
+    train_here(f"data.path={path}", "run.dir=run", "train.stop_at=1")
+    text.write_text("other text " * 500)
+    with pytest.raises(SystemExit, match=f"no setting did, so {cause}"):
+        train_here(f"data.path={path}", "run.dir=run")
 
 
 def test_init_from_takes_the_weights_and_nothing_else(workspace):

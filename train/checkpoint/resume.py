@@ -39,7 +39,9 @@ def require_same_run(own: Checkpoint, config: Config, fingerprints: dict[str, st
         )
     changes = _changes(_run_identity(own.config), _run_identity(config))
     if fingerprints["data"] != own.fingerprints["data"]:
-        settings = changed_settings(own.config, config, "data.") or "no setting did, so its files have"
+        on_default_text = config.data.path is None and not config.data.mix
+        cause = "Python has, which supplies the default text" if on_default_text else "its files have"
+        settings = changed_settings(own.config, config, "data.") or f"no setting did, so {cause}"
         changes = "; ".join(filter(None, (changes, f"the training tokens have changed ({settings})")))
     if changes:
         raise UserError(
