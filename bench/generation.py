@@ -24,7 +24,7 @@ name, prompt, count = sys.argv[1:]
 inputs = t.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
 t.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).generate(**inputs, max_new_tokens=int(count))"""
 
-Contender = Callable[[], list[int]]  # gives the new tokens
+type Contender = Callable[[], list[int]]  # gives the new tokens
 
 
 def our_settings(model: str, prompt: str, tokens: int) -> list[str]:

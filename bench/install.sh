@@ -3,12 +3,9 @@
 set -eu
 python3 -m venv "$1"
 pip="$1/bin/pip"
-# Each torchtitan release works with one release of torch. --no-deps keeps it from replacing torch or datasets.
+"$pip" install --constraint constraints.txt -r bench/requirements.txt -e .
+# torchtitan's own list has grain, which has no build for Python 3.15, and an older pyarrow than shardline's.
+"$pip" install --no-deps torchtitan==0.5.0
 if [ "${2:-cpu}" = cuda ]; then
-    "$pip" install torch==2.11.0
-    "$pip" install --no-deps torchtitan==0.2.2 liger-kernel==0.8.7 torchao==0.17.0
-else
-    "$pip" install torch==2.13.0
-    "$pip" install --no-deps torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.0
+    "$pip" install --constraint constraints.txt liger-kernel torchao
 fi
-"$pip" install -r bench/requirements.txt -e .

@@ -34,7 +34,7 @@ PEER_MODULES = {
     "transformers": "with_accelerate",
     "liger": "with_accelerate",
     "deepspeed": "with_deepspeed",
-    "torchtitan": "titan_{device}",
+    "torchtitan": "titan",
 }
 
 
@@ -72,6 +72,7 @@ class Runner:
         if first.device == "cpu":
             peaks.mkdir()
             environment |= {"LD_PRELOAD": str(self.memory_counter), "TENSOR_PEAK_DIR": str(peaks)}
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # torchtitan and DeepSpeed take a GPU if they see one
 
         log = folder / "log.txt"
         wall_seconds, resident_bytes = self._execute(command, environment, log)
@@ -142,7 +143,7 @@ def _peer_command(jobs: tuple[Job, ...], run_dirs: list[Path]) -> list[str]:
     for job, run_dir in zip(jobs, run_dirs, strict=True):
         run_dir.mkdir()
         (run_dir / "job.pickle").write_bytes(pickle.dumps(job))
-    module, ranks = PEER_MODULES[jobs[0].trainer].format(device=jobs[0].device), jobs[0].layout.ranks
+    module, ranks = PEER_MODULES[jobs[0].trainer], jobs[0].layout.ranks
     launcher = [*TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     if module == "with_accelerate" and ranks == 1:
         launcher = []  # under torchrun it would pay for DDP

@@ -27,12 +27,14 @@ class Settings:
     micro_batch: int
     loss_chunks: int = 1  # for the peers that can compute the head and loss in pieces
     compile: bool = True
+    whole_blocks: bool = False  # torchtitan 0.5 by itself compiles only the loss, the activation and RoPE
     schedule: str = "1F1B"  # torchtitan's name
 
     def __str__(self) -> str:
         chunks = f", {self.loss_chunks} loss chunks" if self.loss_chunks > 1 else ""
         schedule = f", {self.schedule}" if self.schedule != "1F1B" else ""
-        return f"micro-batch {self.micro_batch}{chunks}{schedule}{'' if self.compile else ', eager'}"
+        blocks = ", whole blocks compiled" if self.whole_blocks else ""
+        return f"micro-batch {self.micro_batch}{chunks}{schedule}{blocks}{'' if self.compile else ', eager'}"
 
 
 # layout -> peer -> settings to try; the fastest is reported
@@ -70,18 +72,19 @@ class Shape:
 
 def _cpu_candidates(rows: int) -> Candidates:
     """A rank's whole share in one pass spares communication; one row at a time stays in cache."""
-    share = rows // 2
+    share, quarter = rows // 2, max(1, rows // 4)
     data_parallel = [Settings(size) for size in sorted({share, 1})]
-    pipelined = [Settings(size) for size in sorted({1, max(1, rows // 4)})]
-    pipelined.append(replace(pipelined[-1], compile=False, schedule="InterleavedZeroBubble"))  # it fails compiled
+
+    def titan(large: int, small: int) -> list[Settings]:
+        chunked = Settings(large, loss_chunks=8)  # as in its own recipes
+        return [chunked, *(replace(each, whole_blocks=True) for each in (chunked, Settings(large), Settings(small)))]
+
+    pipelined = [Settings(size, whole_blocks=True) for size in sorted({1, quarter})]
+    # Zero-bubble cannot split the backward pass of a block that is compiled whole, and would run it twice.
+    pipelined += [Settings(size, schedule="InterleavedZeroBubble") for size in sorted({1, quarter})]
     return {
-        "dp2": {
-            "transformers": data_parallel,
-            "deepspeed": data_parallel,
-            # Its FSDP reduces gradients after every microbatch, so accumulation only adds traffic.
-            "torchtitan": [Settings(share), Settings(share, loss_chunks=8)],
-        },
-        "tp2": {"torchtitan": [Settings(rows), Settings(rows, loss_chunks=8), Settings(max(1, rows // 4))]},
+        "dp2": {"transformers": data_parallel, "deepspeed": data_parallel, "torchtitan": titan(share, 1)},
+        "tp2": {"torchtitan": titan(rows, quarter)},
         "pp2": {"torchtitan": pipelined},
     }
 

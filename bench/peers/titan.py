@@ -1,25 +1,13 @@
-"""Drives the `Trainer` of either torchtitan release, on ready tokens instead of its tokenising loader."""
+"""Drives the `Trainer` of the installed torchtitan, on ready tokens instead of its tokenising loader."""
 
-from typing import Any
+from importlib.metadata import version
 
-from torch import Tensor
+from .loop import main
 
-from ..job import Job
-from .loop import Peer, microbatches
+if version("torchtitan").startswith("0.2."):
+    from .titan_0_2 import build
+else:
+    from .titan_0_5 import build
 
-
-class TitanPeer(Peer):
-    def __init__(self, job: Job, trainer: Any) -> None:
-        self.job = job
-        self.trainer = trainer
-        losses = self.losses = []
-        trainer.metrics_processor.should_log = lambda step: True
-        trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
-
-    def step(self, rows: Tensor) -> float:
-        self.trainer.step += 1
-        self.trainer.train_step(({"input": tokens}, targets) for tokens, targets in microbatches(self.job, rows))
-        return self.losses[-1]
-
-    def close(self) -> None:
-        self.trainer.close()
+if __name__ == "__main__":
+    main(build)

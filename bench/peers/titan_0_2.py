@@ -4,14 +4,24 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torchtitan.config import JobConfig
 from torchtitan.models import llama3
 from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
 from ..job import MAX_GRAD_NORM, Job
-from .loop import main
-from .titan import TitanPeer
+from .titan_peer import TitanPeer
+
+
+class Driver(TitanPeer):
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        super().__init__(job, trainer)
+        trainer.metrics_processor.log = lambda step, loss, *_, **__: self.losses.append(loss)
+
+    def train_on(self, batches: list[tuple[Tensor, Tensor]]) -> None:
+        self.trainer.step += 1
+        self.trainer.train_step(({"input": tokens}, targets) for tokens, targets in batches)
 
 
 def register_model(job: Job) -> str:
@@ -52,8 +62,4 @@ def build(job: Job) -> TitanPeer:
     config.lr_scheduler.warmup_steps = job.warmup_steps
     config.activation_checkpoint.mode = "none"
     config.compile.enable = job.peer_settings.compile
-    return TitanPeer(job, Trainer(config))
-
-
-if __name__ == "__main__":
-    main(build)
+    return Driver(job, Trainer(config))
