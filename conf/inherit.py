@@ -1,7 +1,7 @@
 """Takes settings over from a model or an earlier run, except those that the user has stated."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -10,7 +10,6 @@ from omegaconf import OmegaConf
 
 from .convert import DEFAULTS
 
-Section = TypeVar("Section")
 SCHEMA_NAME = "shardline_schema"
 UNSTATED = "(unstated)"
 
@@ -29,6 +28,6 @@ def stated(section: str) -> set[str]:
     return {key for key, value in composed[section].items() if value != UNSTATED}
 
 
-def inherit(section: Section, base: Section, keep: set[str]) -> Section:
+def inherit[Section](section: Section, base: Section, keep: set[str]) -> Section:
     """`base`, with the `keep` settings of `section`."""
     return replace(base, **{key: getattr(section, key) for key in keep})  # pyright: ignore[reportArgumentType]

@@ -16,7 +16,7 @@ from torch import Tensor
 TILE = 64  # tiles and their keys start on multiples of this, since each new shape of a bf16 matmul is compiled
 MOST_SCORES = 2**20  # at a time, so that they stay in the cache
 
-Index = tuple[slice, slice, slice]  # rows, KV heads, tokens
+type Index = tuple[slice, slice, slice]  # rows, KV heads, tokens
 
 
 class _Tile(NamedTuple):

@@ -11,7 +11,7 @@ from .attention import Mask, attend
 from .rope import rotate
 from .spec import ModelSpec
 
-Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (input, weight, bias) -> output
+type Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (input, weight, bias) -> output
 
 
 class Linear(nn.Module):

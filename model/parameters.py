@@ -49,7 +49,7 @@ class Piece:
         return logical[*(slice(start, start + length) for start, length in zip(self.offset, self.size, strict=True))]
 
 
-ParameterMap = dict[str, list[Piece]]  # by the stored parameter's name in its module
+type ParameterMap = dict[str, list[Piece]]  # by the stored parameter's name in its module
 Placed = Iterable[tuple[Piece, Tensor]]  # each piece with a view of its values
 
 

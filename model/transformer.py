@@ -16,7 +16,7 @@ from .relative import RelativeBias
 from .spec import ModelSpec
 
 # What passes from stage to stage: the tokens' vectors; with an encoder, the source's; then any relative biases.
-Flow = tuple[Tensor, ...]
+type Flow = tuple[Tensor, ...]
 
 
 class Lookup(nn.Module):

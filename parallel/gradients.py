@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .masters import master_of
 
-Learn = Callable[[Tensor, Tensor, Tensor], None]  # (weight, output's gradient, input): sees to the weight's gradient
+type Learn = Callable[[Tensor, Tensor, Tensor], None]  # sees to a gradient, given (weight, output's gradient, input)
 CPU_WEIGHT_ENTRIES = 2**20  # a CPU's bf16 matmuls take this much of a weight at a time, which stays in the cache
 
 

@@ -89,7 +89,7 @@ class _Rank:
         yield Memory(self.masters + self.rounded, self.masters, state, rows.links)
 
 
-Moment = tuple[float, float, float]  # bytes of gathered weights, gradients and activations
+type Moment = tuple[float, float, float]  # bytes of gathered weights, gradients and activations
 
 
 class _Walk:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice, product
-from typing import Any, TypeVar
+from typing import Any
 
 from ..model.errors import UserError
 from ..model.spec import divisors
@@ -18,7 +18,6 @@ from .stages import blocks_per_stage
 from .validity import check_layout, micro_batch_sizes
 from .workload import Workload
 
-T = TypeVar("T")
 # Past this many tokens in a microbatch, matmuls gain nothing more and memory only grows.
 GPU_MICROBATCH_TOKENS = 65536  # for each tensor-parallel rank
 CPU_MICROBATCH_TOKENS = {"fp32": 1024, "bf16": 2048}
@@ -168,7 +167,7 @@ class Planner:
     def _candidate(self, layout: Layout, leanest: Layout) -> _Candidate:
         return _Candidate(estimate_time(self.work, layout, self.device).total, layout, leanest)
 
-    def _options(self, name: str, values: Sequence[T]) -> Sequence[T]:
+    def _options[T](self, name: str, values: Sequence[T]) -> Sequence[T]:
         return [self.fixed[name]] if name in self.fixed else values
 
     def _holds_state(self, layout: Layout) -> bool:

@@ -38,7 +38,7 @@ def _serve(connection, rank):
 class Ranks:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["shardline.train.rank", "matplotlib.figure"])
+        self.context.set_forkserver_preload(["shardline.train.rank", "torch._inductor.compile_fx", "matplotlib.figure"])
         self.workers = []
 
     def run(self, ranks, device_type, function, *args):

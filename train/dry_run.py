@@ -68,7 +68,7 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
         "fake", store=FakeStore(), rank=pp_rank * layout.ranks // layout.pp, world_size=layout.ranks
     )
     device = torch.device("cuda", 0) if real and work.device_type == "cuda" else torch.device("cpu")
-    mesh, fakes = Mesh(layout, device), _CountingFakes()
+    mesh, fakes = Mesh(layout, device), _CountingFakes()  # pyright: ignore[reportCallIssue]
     count, left_out = (layout.microbatches(work.batch_size), 0) if real else _passes(work, layout)
     faking = ExitStack if real else partial(_faking, fakes)
     # Stages vote on whether they need a trial pass to find their shapes. Ours never do, but no votes would come.

@@ -21,7 +21,7 @@ from .hardware import peak_memory
 from .job import Job
 from .optim.optimizer import make_optimizers
 
-Wishes = Callable[[], list[int]]  # numbers for the ranks to agree on. They travel with the loss, which costs nothing
+type Wishes = Callable[[], list[int]]  # numbers for the ranks to agree on. They travel with the loss, at no cost
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from .data.dataset import make_tokenizer
 from .data.tokenizer import Tokenizer
 from .pretrained import Pretrained
 
-Origin = Pretrained | Checkpoint
+type Origin = Pretrained | Checkpoint
 ALWAYS_THE_USERS = {"pretrained", "dropout"}
 ADJUSTABLE = {"max_positions", "rope_theta", "rope_scaling", "sliding_window", "init_std", "family", "label_smoothing"}
 # To state any of a key's settings is to replace the run's values of all in its entry.

@@ -3,13 +3,11 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from ..model.errors import UserError
-
-T = TypeVar("T")
 
 
 class Team:
@@ -19,7 +17,7 @@ class Team:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.group: Any = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def each[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If any raises a UserError, all raise the first."""
         if self.size == 1:
             return [work()]
@@ -34,21 +32,21 @@ class Team:
                 raise outcome
         return outcomes
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_leader[T](self, work: Callable[[], T]) -> T:
         results: list[Any] = self.each(lambda: work() if self.rank == 0 else None)
         return results[0]
 
-    def one_per_machine_first(self, work: Callable[[], T]) -> T:
+    def one_per_machine_first[T](self, work: Callable[[], T]) -> T:
         """This rank's own result, for work that fills a cache: the others then find it done."""
         first = os.environ.get("LOCAL_RANK", "0") == "0"
         [result] = self._own(work, first) + self._own(work, not first)
         return result
 
-    def all_at_once(self, work: Callable[[], T]) -> T:
+    def all_at_once[T](self, work: Callable[[], T]) -> T:
         """This rank's own result."""
         return self._own(work, True)[0]
 
-    def _own(self, work: Callable[[], T], takes_part: bool) -> list[T]:
+    def _own[T](self, work: Callable[[], T], takes_part: bool) -> list[T]:
         results: list[T] = []
         self.each(lambda: results.append(work()) if takes_part else None)
         return results

@@ -152,7 +152,7 @@ def test_every_conflict_is_named_at_once(workspace):
 @pytest.mark.parametrize(
     "content, message",
     [
-        (b'{"a": 1,\n}', r"not a DeepSpeed config in JSON: .*line 2"),
+        (b'{\n"a": 1,\n}', r"not a DeepSpeed config in JSON: .*trailing comma.*line 2"),
         (b'{"a": 1, "a": 2}', r'"a" is given twice'),
         (b"[]", "one JSON object"),
         (b" " * 2**21, "over 1,048,576 bytes"),

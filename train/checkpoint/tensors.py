@@ -11,7 +11,7 @@ from ...model.parameters import Piece, Placed
 from ...model.stored import Part, StoredTensors
 from ..disk import share_like_its_folder
 
-Index = dict[str, dict[str, Any]]  # by file, then by logical name: the whole shape, and the piece's offset and size
+type Index = dict[str, dict[str, Any]]  # by file, then logical name: the whole shape, and the piece's offset and size
 
 
 class Snapshot:

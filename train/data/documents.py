@@ -32,7 +32,7 @@ class Pair(NamedTuple):
     where: str = ""
 
 
-Document = str | LongText | Pair | Conversation
+type Document = str | LongText | Pair | Conversation
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 

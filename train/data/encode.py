@@ -24,7 +24,7 @@ from .tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
 
-Item = str | Passage | Pair | Conversation | None
+type Item = str | Passage | Pair | Conversation | None
 
 
 class Encoder:

@@ -18,8 +18,8 @@ from .packing import Packing
 from .rows import ExampleRows, Grid, TextRows
 from .tokenizer import Tokenizer
 
-Rows = TextRows | ExampleRows
-Place = tuple[Rows, int] | None  # a source and the number of a row in it. None: a row of nothing but padding
+type Rows = TextRows | ExampleRows
+type Place = tuple[Rows, int] | None  # a source and the number of a row in it. None: a row of nothing but padding
 HIDDEN_SHARE, SWAPPED_SHARE = 0.8, 0.1  # of the masked tokens, as in BERT. The rest stay as they are
 
 

@@ -27,7 +27,7 @@ BLOCK = 2**16  # characters
 PROSE = (".txt", ".md")
 NOT_READ = (".zip", ".tar", ".tgz", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")
 
-Rows = Iterator[tuple[int, Any]]  # each with its line, or its number where the format has no lines
+type Rows = Iterator[tuple[int, Any]]  # each with its line, or its number where the format has no lines
 
 
 def _zstandard(raw: IO[bytes]) -> Any:

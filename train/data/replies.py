@@ -14,8 +14,8 @@ from ...model.errors import UserError, blaming
 from .chat import PLACEHOLDER, Chat
 from .documents import Conversation
 
-Messages = list[dict[str, Any]]
-Span = tuple[int, int]  # of a reply and its ending, in the rendered text
+type Messages = list[dict[str, Any]]
+type Span = tuple[int, int]  # of a reply and its ending, in the rendered text
 
 
 def encode_conversation(chat: Chat, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:

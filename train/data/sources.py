@@ -36,7 +36,7 @@ class Source(Protocol):
     def share_read(self) -> float | None: ...
 
 
-Opened = Source | Path  # a path is a prepared folder
+type Opened = Source | Path  # a path is a prepared folder
 
 
 class Files:

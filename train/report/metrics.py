@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 @dataclass
