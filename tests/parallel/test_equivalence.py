@@ -205,6 +205,10 @@ BF16_CASES = {
 
 @pytest.mark.parametrize("case", BF16_CASES.values(), ids=BF16_CASES)
 def test_bf16_stays_near_fp32(run_on, case):
+    assert_stays_near(run_on, case)
+
+
+def assert_stays_near(run_on, case):
     records, plain = train_both(run_on, case)
     # bf16 keeps 8 bits, so each rounding is up to 0.4%, and a gradient has passed through dozens.
     for name, error in gradient_errors(records, plain).items():

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,29 @@ from shardline.parallel.layout import Layout
 
 from ..commands import column, printed_by, train_here
 from ..parallel.harness import Case, build_engine, microbatches
-from ..samples import TIED
+from ..parallel.test_equivalence import MQA, assert_matches, assert_stays_near, layout
+from ..samples import BERT, ORIGINAL, T5, TIED
 
 pytestmark = pytest.mark.gpu
+
+# The equivalence tests try these on several ranks, which a single GPU skips.
+ON_ONE_GPU = {
+    "sliding-window": Case(MQA, layout(), compile=True),
+    "recompute-selective": Case(TIED, layout(recompute="selective"), compile=True, optimizer="muon"),
+    "t5": Case(replace(T5, activation="geglu"), layout(), compile=True),
+    "original": Case(replace(ORIGINAL, activation="gelu"), layout(), compile=True),  # ReLU's gradient jumps
+    "bert-whole-rows": Case(BERT, layout(), compile=True, documents=False),
+    "deepspeed-zero2": Case(TIED, layout(engine="deepspeed", zero=2)),
+    "deepspeed-zero3": Case(TIED, layout(engine="deepspeed", zero=3), compile=True),
+    "deepspeed-offload": Case(TIED, layout(engine="deepspeed", zero=2, offload=True)),
+}
+
+
+@pytest.mark.parametrize("device_type", ["cuda"])
+@pytest.mark.parametrize("precision, check", [("fp32", assert_matches), ("bf16", assert_stays_near)])
+@pytest.mark.parametrize("case", ON_ONE_GPU.values(), ids=ON_ONE_GPU)
+def test_one_gpu_matches_the_plain_model(run_on, case, precision, check):
+    check(run_on, replace(case, precision=precision))
 
 
 def count_synchronisations(device, case):
