@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..train.process import discard_output, exit_code
+from ..train.process import discard_output, ending_quickly, exit_code
 
 COMMANDS = {
     "train": "train a model, starting as many ranks as the layout needs",
@@ -20,6 +20,7 @@ COMMANDS = {
 ONLY_PRINT = ("generate", "plan")  # so nothing is left undone if they are cut short
 
 
+@ending_quickly()
 def main() -> None:
     parser = argparse.ArgumentParser(
         "shardline",

@@ -1,5 +1,6 @@
-"""A process among others: whom it dies with, and the signals that ask it to stop. Quick to import."""
+"""A process among others: whom it dies with, the signals that ask it to stop, and how it ends. Quick to import."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -18,6 +19,25 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
+@contextmanager
+def ending_quickly() -> Iterator[None]:
+    """After a success, Python ends its threads and runs its exit handlers, but does not spend seconds freeing torch."""
+    succeeded = False
+
+    def end() -> None:
+        # Profilers of a GPU write their last records during the full exit.
+        if succeeded and "torch" in sys.modules and not sys.modules["torch"].cuda.is_initialized():
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    if "torch" not in sys.modules:  # handlers run in reverse, and torch's must not be left out
+        atexit.register(end)
+    yield
+    succeeded = True
+
+
+@ending_quickly()
 def run_as_rank(module: str) -> None:
     """The `run` function of `module`, with the command line's config."""
     if "LOCAL_RANK" in os.environ:
