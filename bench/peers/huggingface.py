@@ -112,7 +112,7 @@ class _MuonInFp32(torch.optim.Muon):
     """torch's orthogonalises in bf16, which a CPU without it emulates many times more slowly."""
 
     def step(self, closure: None = None) -> None:
-        with mock.patch.object(Tensor, "bfloat16", Tensor.clone):
+        with mock.patch.object(torch, "bfloat16", torch.float32):
             super().step(closure)
 
 
