@@ -17,9 +17,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_trains(workspace, tmp_path_factory, origin):
     source, environment = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("environment")
-    shutil.copytree(
-        ROOT, source, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+    generated = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, dirs_exist_ok=True, ignore=generated)
     if origin == "wheel":
         python_module("build", "--wheel", "--no-isolation", source)
         [requirement] = source.glob("dist/*.whl")
