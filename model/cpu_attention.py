@@ -5,7 +5,6 @@ in bf16. Here each tile is a few batched matmuls and a softmax, on just the keys
 depends on the data, and torch.compile sees it as two custom operators.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -25,20 +24,27 @@ class _Tile(NamedTuple):
     too_old: Tensor | None  # added to the scores of the first keys, [queries, 1, keys]
 
 
-def _tiles(q: Tensor, window: int, documents: Tensor | None) -> Iterator[_Tile]:
-    rows, kv_heads, tokens, group, _ = q.shape
-    places = torch.arange(tokens)
-    firsts = 0 if documents is None else documents[torch.bucketize(places, documents, right=True) - 1]
+def _tiles(q: Tensor, window: int, documents: Tensor | None) -> list[_Tile]:
+    return _plan(q.shape, q.dtype, window, (0,) if documents is None else tuple(documents.tolist()))
+
+
+@lru_cache(maxsize=1)  # the blocks follow one another with the same mask
+def _plan(shape: torch.Size, dtype: torch.dtype, window: int, starts: tuple[int, ...]) -> list[_Tile]:
+    rows, kv_heads, tokens, group, _ = shape
+    places, documents = torch.arange(tokens), torch.tensor(starts)
+    firsts = documents[torch.bucketize(places, documents, right=True) - 1]
     oldest = (places - window + 1).clamp(min=firsts)  # the first key that each query sees
-    listed = oldest.tolist()
+    listed, tiles = oldest.tolist(), []
     for start in range(0, tokens, TILE):
         stop, first = min(start + TILE, tokens), listed[start] // TILE * TILE
         too_old = None
         if listed[stop - 1] > first:
-            too_old = torch.where(places[first : listed[stop - 1]] < oldest[start:stop, None, None], -torch.inf, 0)
+            hidden = places[first : listed[stop - 1]] < oldest[start:stop, None, None]
+            too_old = torch.where(hidden, -torch.inf, 0).to(dtype)
         heads = max(MOST_SCORES // ((stop - start) * group * (stop - first)), 1)
         for some in product(_slices(rows, max(heads // kv_heads, 1)), _slices(kv_heads, heads)):
-            yield _Tile((*some, slice(start, stop)), (*some, slice(first, stop)), too_old)
+            tiles.append(_Tile((*some, slice(start, stop)), (*some, slice(first, stop)), too_old))
+    return tiles
 
 
 def _slices(length: int, step: int) -> list[slice]:
@@ -63,13 +69,16 @@ def _matrices(heads: Tensor) -> Tensor:
 
 def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
     scale, count = queries.shape[2] ** -0.5, tile.queries[2].stop - tile.queries[2].start
-    # Biases can put all of a query's scores in the hundreds. Less that of its own key, they survive rounding to bf16.
-    own = torch.linalg.vecdot(queries.unflatten(1, (count, -1)), keys[:, -count:, None]).view(len(keys), -1, 1)
-    scores = torch.baddbmm(own * -scale, queries, keys.mT, alpha=scale)
+    if queries.dtype == torch.float32:
+        scores = queries.new_empty(*queries.shape[:2], keys.shape[1]).baddbmm_(queries, keys.mT, beta=0, alpha=scale)
+    else:
+        # Biases can put all of a query's scores in the hundreds. Less that of its own key, they survive the rounding.
+        own = torch.linalg.vecdot(queries.unflatten(1, (count, -1)), keys[:, -count:, None]).view(len(keys), -1, 1)
+        scores = torch.baddbmm(own * -scale, queries, keys.mT, alpha=scale)
     by_token = scores.unflatten(1, (count, -1))
     by_token[..., -count:].add_(_too_new(count, scores.dtype))
     if tile.too_old is not None:
-        by_token[..., : tile.too_old.shape[2]].add_(tile.too_old.to(scores.dtype))
+        by_token[..., : tile.too_old.shape[2]].add_(tile.too_old)
     return torch.softmax(scores, 2, out=scores)
 
 
