@@ -100,9 +100,10 @@ def memory(bench: Bench) -> None:
         ranks = layout.ranks * (2 if "parallel.cp=2" in options else 1)
         degrees = [f"parallel.{name}={getattr(layout, name)}" for name in ("tp", "pp", "dp")]
         machine = f"train.device={bench.args.device}", f"train.precision={bench.args.precision}"
+        as_benchmarked = "optim=adamw", "checkpoint.enabled=false"
         bf16 = "cluster.gpu.bf16_flops=1e9"  # a CPU without it emulates it, in the same memory
         cluster = f"cluster.gpus={ranks}", f"cluster.gpu.per_machine={ranks}", bf16
-        predicted = plan(*settings_of(shape), "optim=adamw", *machine, *cluster, *degrees, *options)
+        predicted = plan(*settings_of(shape), *as_benchmarked, *machine, *cluster, *degrees, *options)
         predicted = predicted["layouts"][0]["memory_bytes"]
         label = f"dim {shape.dim} x {shape.layers}, tp{layout.tp} pp{layout.pp} dp{layout.dp}, {' '.join(options)}"
         print(f"  {measured / MIB:6.0f} {predicted / MIB:6.0f} {predicted / measured - 1:+6.1%}  {label}", flush=True)

@@ -69,6 +69,7 @@ class _Rank:
         rounded = table * self.last * (spread or not self.fsdp) + (self.entries - tables) * (not self.fsdp)
         self.rounded = rounded * self.size * (self.size < 4)
         self.state = 2 * self.masters - 4 * self.blocks * self.block / self.shards * (work.optimizer == "muon")
+        self.state += (self.masters + self.state) * work.holds_snapshot
         self.waiting = table * (self.first and work.embedding_waits(layout))  # with no gradient before the end
         self.freeing, self.each_pass = self.fsdp and layout.zero == 3, self.fsdp and layout.zero >= 2
 

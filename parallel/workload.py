@@ -46,10 +46,16 @@ class Workload:
     compile: bool = True
     source_len: int = 0  # an encoder's tokens in a row, before a decoder's `seq_len`
     scored_share: float = 1.0  # of the tokens, that go through the head
+    checkpoints: bool = False
 
     @property
     def itemsize(self) -> int:
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def holds_snapshot(self) -> bool:
+        """A checkpoint is written from a copy of the weights and moments. A GPU's lies on the host."""
+        return self.checkpoints and self.device_type == "cpu"
 
     @cached_property
     def stacks(self) -> list[Stack]:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -52,6 +53,7 @@ def dry_run(work: Workload, layout: Layout, real: bool) -> list[dict[str, Any]]:
         )
     if layout.ranks > MOST_RANKS:
         raise UserError(f"A dry run takes at most cluster.gpus={MOST_RANKS}. Lower parallel.dp and the batch alike.")
+    work = replace(work, checkpoints=False)  # it saves none
     if real:
         device = torch.device(hardware.device_type("auto"))
         if device.type != work.device_type:

@@ -27,6 +27,7 @@ def workload_of(config: Config, precision: str, device_type: str) -> Workload:
         train.compile,
         source_len=data.source_places if spec.encoder_layers else 0,
         scored_share=1 if spec.causal else data.mask_rate,
+        checkpoints=config.checkpoint.enabled,
     )
 
 

@@ -19,6 +19,8 @@ from .planning import with_planned_layout
 from .report.metrics import Metrics, last_recorded
 from .world import World
 
+LEAST_SNAPSHOT_BYTES = 8  # for each parameter: its weight and one moment
+
 
 @dataclass(frozen=True)
 class Start:
@@ -41,7 +43,7 @@ def set_up(given: Config, world: World) -> tuple[Job, Data, Start]:
     config, origin = team.from_leader(lambda: origin_of_training(given, own))  # a live run's newest step changes
     progress = own.progress if own else Progress()
     job, data = job_with_data(config, origin, world, progress)
-    check_memory(job, world.hardware, LEAST_BYTES_PER_PARAMETER)
+    check_memory(job, world.hardware, LEAST_BYTES_PER_PARAMETER + LEAST_SNAPSHOT_BYTES * job.work.holds_snapshot)
     if own:
         require_same_run(own, job.config, data.fingerprints)
     weights = own.weights() if own else origin.checked_weights(team) if origin else None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from shardline.parallel.layout import Layout
@@ -8,7 +10,7 @@ from shardline.train.hardware import Hardware
 from shardline.train.job import checked_layout, make_job
 from shardline.train.trial import trial_jobs
 
-from ..commands import compose, in_process
+from ..commands import SMALL, compose, in_process, train_here
 
 H100 = Hardware("cuda", fast_bf16=True, has_fp8=True, memory_per_rank=79 * 2**30)
 OLD_CPU = Hardware("cpu", fast_bf16=False, has_fp8=False, memory_per_rank=8 * 2**30)
@@ -34,6 +36,24 @@ def test_precision_follows_the_hardware():
 def test_defaults_save_memory_only_when_they_must(overrides, ranks, expected):
     layout = job_for(H100, ranks, *overrides.split()).layout
     assert (layout.zero, layout.micro_batch_size, layout.recompute) == expected
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_on_a_cpu_the_estimate_counts_what_a_checkpoint_copies(workspace, optimizer):
+    settings = *SMALL, "model.dim=128", "model.ffn_dim=512", f"optim={optimizer}"
+    train_here(*settings, "train.steps=1", "run.dir=run")
+    written = sum(file.stat().st_size for file in workspace.glob("run/checkpoints/*/**/*.safetensors"))
+    for hardware, copied in ((OLD_CPU, written), (H100, 0)):
+        jobs = (job_for(hardware, 1, *settings, f"checkpoint.enabled={on}") for on in (True, False))
+        saving, plain = (estimate_memory(job.work, job.layout).total for job in jobs)
+        assert saving - plain == pytest.approx(copied, rel=0.05)
+
+
+def test_defaults_on_a_cpu_leave_room_for_that_copy():
+    settings = "model=gpt2", "data.seq_len=1024", "optim=adamw"
+    small = replace(OLD_CPU, memory_per_rank=45 * 10**8)
+    jobs = (job_for(small, 1, *settings, f"checkpoint.enabled={on}") for on in (True, False))
+    assert [job.layout.recompute == "none" for job in jobs] == [False, True]
 
 
 @pytest.mark.parametrize(
