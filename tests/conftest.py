@@ -36,11 +36,9 @@ def device_type(request):
 def run_on(ranks, device_type):
     """Runs a function on that many ranks: over gloo, and again over NCCL where there are enough GPUs."""
 
-    def run(count, function, *args, fresh=False):
+    def run(count, function, *args):
         if device_type == "cuda" and torch.cuda.device_count() < count:
             pytest.skip(f"needs {count} GPUs")
-        if fresh:
-            ranks.close()
         return ranks.run(count, device_type, function, *args)
 
     return run

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -12,6 +13,14 @@ import torch.distributed as dist
 from shardline.train.cpu_tuning import schedule_as_batch
 
 TIMEOUT_SECONDS = 400
+
+
+def _reset_deepspeed():
+    """It keeps its last process groups, and numbers things from counts that must be the same on all ranks."""
+    if deepspeed := sys.modules.get("deepspeed"):
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups.mpu = deepspeed.utils.groups._WORLD_GROUP = None
+        deepspeed.zero.Init.param_id = 0
+        deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
 
 
 def _serve(connection, rank):
@@ -30,6 +39,7 @@ def _serve(connection, rank):
                 dist.barrier()
                 dist.destroy_process_group()
             torch.compiler.reset()
+            _reset_deepspeed()
             connection.send((result, None))
         except BaseException:
             connection.send((None, traceback.format_exc()))

@@ -130,6 +130,7 @@ CASES = {
     "compiled-recompute-selective": Case(LLAMA, layout(tp=2, recompute="selective"), compile=True),
     "compiled-recompute-full": Case(LLAMA, layout(recompute="full"), compile=True),
 }
+PLAIN_RUNS = {}
 
 
 def gradient_errors(records, plain):
@@ -146,8 +147,9 @@ def test_layout_matches_the_plain_model(run_on, case):
 
 
 def train_both(run_on, case):
-    # DeepSpeed numbers modules from a global count, which must be the same on all ranks.
-    return run_on(case.layout.ranks, train_sharded, case, fresh=case.layout.engine == "deepspeed"), train_plain(case)
+    if (key := repr((case.spec, case.optimizer, case.documents))) not in PLAIN_RUNS:
+        PLAIN_RUNS[key] = train_plain(case)
+    return run_on(case.layout.ranks, train_sharded, case), PLAIN_RUNS[key]
 
 
 def assert_matches(run_on, case):

@@ -67,7 +67,6 @@ def test_a_run_moves_between_the_engines_and_their_stages(workspace, ranks):
         (2, "parallel.zero=3"),
     ]
     for leg, (count, layout) in enumerate(legs, 1):
-        ranks.close()
         train_on(ranks, count, *common, *layout.split(), "run.dir=parts", f"train.stop_at={2 * leg}")
     for key in ("step", "lr", "tokens", "sample"):
         assert column("parts", key) == column("whole", key)
@@ -78,7 +77,6 @@ def test_a_run_moves_between_the_engines_and_their_stages(workspace, ranks):
 
 @pytest.mark.parametrize("zero", [1, 3])
 def test_a_diverging_run_ends_as_on_the_other_engine(workspace, ranks, zero):
-    ranks.close()
     settings = "parallel.engine=deepspeed", f"parallel.zero={zero}", "optim=adamw", "optim.lr=1e30", "train.steps=20"
     assert all("not finite for 5 steps" in each for each in train_on(ranks, 2, *settings, succeed=False))
 
@@ -104,7 +102,7 @@ def _most_blocks_gathered(device):
 
 
 def test_stage_3_gathers_only_a_few_blocks_at_a_time(run_on):
-    assert max(run_on(2, _most_blocks_gathered, fresh=True)) <= 4
+    assert max(run_on(2, _most_blocks_gathered)) <= 4
 
 
 def test_the_file_fills_in_the_layout_and_tunes_the_engine(workspace):
@@ -131,7 +129,6 @@ def test_no_key_that_is_let_through_changes_a_gradient(workspace, ranks, stage, 
     )
     zero = dict.fromkeys(switches, on) | {key.partition(".")[2]: 4000 for key in SIZES} | {"stage": stage}
     Path("ds_config.json").write_text(json.dumps({"zero_optimization": zero}))
-    ranks.close()
     train_on(ranks, 2, *ENGINE, "train.micro_batch_size=2", "verify.steps=2", command=verify_here)
 
 
