@@ -13,7 +13,7 @@ from shardline.train.job import checked_layout
 
 from ..samples import LLAMA, ROWS, SEQ_LEN
 from .harness import Case
-from .test_equivalence import assert_matches
+from .test_equivalence import assert_matches, for_testing
 
 MOST_RANKS = 8
 FACTORS = {
@@ -64,8 +64,7 @@ def case_of(choice):
     config = config_from({"parallel": parallel, "optim": {"name": choice["optimizer"]}})
     spec = replace(LLAMA, tie_embeddings=choice["tied"])
     config.model, config.data.seq_len, config.train.batch_size = spec, SEQ_LEN, ROWS
-    layout = checked_layout(config, ranks_of(choice))
-    layout = replace(layout, micro_batch_size=2, recompute=choice["recompute"], unit_entries=0)
+    layout = replace(for_testing(checked_layout(config, ranks_of(choice))), recompute=choice["recompute"])
     return Case(spec, layout, choice["compile"], choice["optimizer"])
 
 

@@ -12,9 +12,16 @@ from ..samples import BERT, GPT2, LLAMA, ORIGINAL, SPEECH, T5, TIED, relative_er
 from .harness import Case, assemble, train_plain, train_sharded
 
 
-def layout(tp=1, pp=1, dp=1, micro_batch_size=2, unit_entries=0, **rest):
-    """By default each block is an FSDP unit, as in a large model."""
-    return Layout(tp=tp, pp=pp, dp=dp, micro_batch_size=micro_batch_size, unit_entries=unit_entries, **rest)
+def for_testing(grid):
+    """Each block is an FSDP unit, as in a large model.
+
+    A case's time is ranks x passes, so where only TP and CP multiply the ranks, a step has two passes and not four.
+    """
+    return replace(grid, micro_batch_size=4 if grid.ranks > grid.pp * grid.dp == 1 else 2, unit_entries=0)
+
+
+def layout(**settings):
+    return replace(for_testing(Layout(**settings)), **settings)
 
 
 def spread(**settings):
@@ -103,6 +110,7 @@ CASES = {
     "spread-smoothed-labels": Case(ORIGINAL, spread(pp=2, dp=2)),
     "spread-head-bias": Case(BERT, spread(dp=2)),
     "compiled-spread": Case(MANY_WORDS, spread(dp=2), compile=True),
+    "tp2-four-passes": Case(LLAMA, layout(tp=2, micro_batch_size=2)),
     "pp3": Case(TIED, layout(pp=3)),
     "pp2-dp2-head-alone": Case(HEAVY_HEAD, layout(pp=2, dp=2, spread_vocabulary=False)),
     "mqa-wide-heads": Case(replace(LLAMA, kv_heads=1, head_dim=16), layout(dp=2)),
