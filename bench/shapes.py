@@ -28,13 +28,21 @@ class Settings:
     loss_chunks: int = 1  # for the peers that can compute the head and loss in pieces
     compile: bool = True
     whole_blocks: bool = False  # torchtitan 0.5 by itself compiles only the loss, the activation and RoPE
-    schedule: str = "1F1B"  # torchtitan's name
+    schedule: str = "1F1B"  # this and the next two are torchtitan's too
+    replicas: bool = False  # in place of shards
+    sequence_parallel: bool = True
 
     def __str__(self) -> str:
-        chunks = f", {self.loss_chunks} loss chunks" if self.loss_chunks > 1 else ""
-        schedule = f", {self.schedule}" if self.schedule != "1F1B" else ""
-        blocks = ", whole blocks compiled" if self.whole_blocks else ""
-        return f"micro-batch {self.micro_batch}{chunks}{schedule}{blocks}{'' if self.compile else ', eager'}"
+        notes = {
+            f"micro-batch {self.micro_batch}": True,
+            f"{self.loss_chunks} loss chunks": self.loss_chunks > 1,
+            self.schedule: self.schedule != "1F1B",
+            "whole blocks compiled": self.whole_blocks,
+            "replicas": self.replicas,
+            "no sequence parallelism": not self.sequence_parallel,
+            "eager": not self.compile,
+        }
+        return ", ".join(note for note, holds in notes.items() if holds)
 
 
 # layout -> peer -> settings to try; the fastest is reported
@@ -75,16 +83,22 @@ def _cpu_candidates(rows: int) -> Candidates:
     share, quarter = rows // 2, max(1, rows // 4)
     data_parallel = [Settings(size) for size in sorted({share, 1})]
 
-    def titan(large: int, small: int) -> list[Settings]:
+    def titan(large: int, small: int, **other_way: bool) -> list[Settings]:
         chunked = Settings(large, loss_chunks=8)  # as in its own recipes
-        return [chunked, *(replace(each, whole_blocks=True) for each in (chunked, Settings(large), Settings(small)))]
+        by_blocks = chunked, Settings(large), Settings(small), replace(chunked, **other_way)
+        return [chunked, *(replace(each, whole_blocks=True) for each in by_blocks)]
 
     pipelined = [Settings(size, whole_blocks=True) for size in sorted({1, quarter})]
+    pipelined += [Settings(1, loss_chunks=2, whole_blocks=True)]
     # Zero-bubble cannot split the backward pass of a block that is compiled whole, and would run it twice.
     pipelined += [Settings(size, schedule="InterleavedZeroBubble") for size in sorted({1, quarter})]
     return {
-        "dp2": {"transformers": data_parallel, "deepspeed": data_parallel, "torchtitan": titan(share, 1)},
-        "tp2": {"torchtitan": titan(rows, quarter)},
+        "dp2": {
+            "transformers": data_parallel,
+            "deepspeed": data_parallel,
+            "torchtitan": titan(share, 1, replicas=True),
+        },
+        "tp2": {"torchtitan": titan(rows, quarter, sequence_parallel=False)},
         "pp2": {"torchtitan": pipelined},
     }
 

@@ -148,10 +148,12 @@ def compile_blocks(part: Llama3Model) -> None:
 def build(job: Job) -> TitanPeer:
     shape, layout, settings = job.shape, job.layout, job.peer_settings
     parallelism = ParallelismConfig(
-        data_parallel_shard_degree=layout.dp,
+        data_parallel_replicate_degree=layout.dp if settings.replicas else 1,
+        data_parallel_shard_degree=1 if settings.replicas else layout.dp,
         fsdp_reshard_after_forward="never",
         fsdp_defer_gradient_reduction=True,
         tensor_parallel_degree=layout.tp,
+        enable_sequence_parallel=settings.sequence_parallel,
         pipeline_parallel_degree=layout.pp,
         pipeline_parallel_schedule=settings.schedule,
         pipeline_parallel_module_fqns_per_model_part=balanced_stages(shape),
