@@ -19,13 +19,18 @@ class Mesh:
     """
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None = None) -> None:
+        ranks = torch.arange(dist.get_world_size()).view(-1, layout.ranks)
+        groups = {(tuple(range(ranks.numel())),): dist.group.WORLD}
+
         # init_device_mesh would make the axes' groups too, but it takes no timeout.
         def along(grid: Tensor, axis: int) -> ProcessGroup:
-            members = grid.movedim(axis, -1).flatten(0, -2).tolist()
-            return cast(ProcessGroup, dist.new_subgroups_by_enumeration(members, timeout)[0])
+            members = tuple(map(tuple, grid.movedim(axis, -1).flatten(0, -2).tolist()))
+            # Each gloo group has a thread that wakes 100 times a second. Under NCCL, only separate groups overlap.
+            if members not in groups or device.type != "cpu":
+                groups[members] = dist.new_subgroups_by_enumeration(list(map(list, members)), timeout)[0]
+            return cast(ProcessGroup, groups[members])
 
         self.device = device
-        ranks = torch.arange(dist.get_world_size()).view(-1, layout.ranks)
         grid = ranks.view(len(ranks), layout.pp, layout.dp, layout.cp, layout.tp)
         state = ranks.view(len(ranks), layout.pp, -1, layout.dp_shard, layout.tp)
         self.everyone = along(ranks, 1) if len(ranks) > 1 else cast(ProcessGroup, dist.group.WORLD)
