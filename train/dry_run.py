@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -39,6 +39,7 @@ from ..parallel.shards import sum_shared_gradients
 from ..parallel.vocabulary import FusedHead
 from ..parallel.workload import Workload
 from . import hardware
+from .checkpoint.tensors import Snapshot
 from .engine import Engine, Totals
 from .world import explaining_out_of_memory
 
@@ -53,7 +54,6 @@ def dry_run(work: Workload, layout: Layout, real: bool) -> list[dict[str, Any]]:
         )
     if layout.ranks > MOST_RANKS:
         raise UserError(f"A dry run takes at most cluster.gpus={MOST_RANKS}. Lower parallel.dp and the batch alike.")
-    work = replace(work, checkpoints=False)  # it saves none
     if real:
         device = torch.device(hardware.device_type("auto"))
         if device.type != work.device_type:
@@ -71,6 +71,7 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
     )
     device = torch.device("cuda", 0) if real and work.device_type == "cuda" else torch.device("cpu")
     mesh, fakes = Mesh(layout, device), _CountingFakes()  # pyright: ignore[reportCallIssue]
+    snapshot = Snapshot()
     count, left_out = (layout.microbatches(work.batch_size), 0) if real else _passes(work, layout)
     faking = ExitStack if real else partial(_faking, fakes)
     # Stages vote on whether they need a trial pass to find their shapes. Ours never do, but no votes would come.
@@ -85,6 +86,8 @@ def _run_rank(work: Workload, layout: Layout, real: bool, pp_rank: int) -> dict[
             if isinstance(stage.head, FusedHead):
                 stage.head.exponentiate = _in_place
         with faking():
+            if work.holds_snapshot:
+                snapshot.take(chain(model.weights(owned=True), engine.optimizer_state(owned=True)))
             seconds = [_step(engine, _microbatches(work, model, count)) for _ in range(3 if real else 1)]
     dist.destroy_process_group()
     torch.compiler.reset()
