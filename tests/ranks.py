@@ -1,5 +1,6 @@
 """Worker processes that stay alive between tests, because starting one costs more than most cases do."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -7,12 +8,15 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from shardline.train.cpu_tuning import schedule_as_batch
 
 TIMEOUT_SECONDS = 400
+# A gloo group polls for as long as anything refers to it, and some caches never let go. Hundreds would fill the cores.
+MOST_THREADS = 60
 
 
 def _reset_deepspeed():
@@ -27,6 +31,7 @@ def _serve(connection, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     schedule_as_batch()
+    gc.freeze()  # so that collecting after each case is quick
     for store, ranks, device_type, function, args in iter(connection.recv, None):
         try:
             device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
@@ -40,6 +45,7 @@ def _serve(connection, rank):
                 dist.destroy_process_group()
             torch.compiler.reset()
             _reset_deepspeed()
+            gc.collect()
             connection.send((result, None))
         except BaseException:
             connection.send((None, traceback.format_exc()))
@@ -53,6 +59,8 @@ class Ranks:
 
     def run(self, ranks, device_type, function, *args):
         """Each rank's result of `function(device, *args)`."""
+        if self.workers and psutil.Process(self.workers[0][0].pid).num_threads() > MOST_THREADS:
+            self.close()
         while len(self.workers) < ranks:
             ours, theirs = self.context.Pipe()
             process = self.context.Process(target=_serve, args=(theirs, len(self.workers)))
