@@ -20,7 +20,7 @@ class Mesh:
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None = None) -> None:
         ranks = torch.arange(dist.get_world_size()).view(-1, layout.ranks)
-        groups = {(tuple(range(ranks.numel())),): dist.group.WORLD}
+        groups: dict[object, object] = {(tuple(range(ranks.numel())),): dist.group.WORLD}
 
         # init_device_mesh would make the axes' groups too, but it takes no timeout.
         def along(grid: Tensor, axis: int) -> ProcessGroup:
