@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor
 
 from ..model.transformer import Transformer
 from .mesh import Mesh
@@ -14,6 +15,8 @@ OVERLAP = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["reorder_compute_for_overlap"],
 }
+# Good to 2 ULP, and saves a fifth of the loss's kernel. A block's backward pass would compute each exp twice with it.
+INLINE_EXP = "cpp.vec_exp_u20"
 
 
 def compile_stage(stage: Transformer, mesh: Mesh, device_type: str) -> None:
@@ -24,4 +27,5 @@ def compile_stage(stage: Transformer, mesh: Mesh, device_type: str) -> None:
     for module in filter(None, (*stage.blocks.values(), stage.encoder_norm, stage.norm, stage.transform)):
         module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False, options=options)
     if isinstance(stage.head, FusedHead) and mesh.device.type == "cpu":  # on a GPU it is a Triton kernel already
-        stage.head.exponentiate = torch.compile(stage.head.exponentiate, fullgraph=True, dynamic=False)
+        options = {INLINE_EXP: True} if INLINE_EXP in torch._inductor.list_options() else {}  # torch 2.11 lacks it
+        stage.head.exponentiate = torch.compile(stage.head.exponentiate, fullgraph=True, dynamic=False, options=options)

@@ -60,6 +60,21 @@ def test_fused_loss_matches_fp64(run_on, count, spread):
         assert max(errors) < 1e-5
 
 
+def compiled_powers(device, logits):
+    head = build_engine(device, Case(LLAMA, Layout(), compile=True)).model.pipeline.stages[0].head
+    logits = torch.tensor(logits)
+    return [each.numpy() for each in (*head.exponentiate(logits), logits)]
+
+
+def test_the_compiled_exponential_is_exact_down_to_underflow_and_keeps_a_nan(ranks):
+    logits = torch.linspace(300, 0, 1001).repeat(3, 1)
+    logits[1, 1:], logits[2, 500] = -1e30, torch.nan  # the first is padding
+    [(shifts, sums, powers)] = ranks.run(1, "cpu", compiled_powers, logits.numpy())
+    exact = (logits - torch.tensor(shifts)).double().exp().numpy()
+    assert powers == pytest.approx(exact, rel=3e-7, abs=2e-38, nan_ok=True)
+    assert sums[:, 0] == pytest.approx([exact[0].sum(), 1, torch.nan], rel=1e-6, nan_ok=True)
+
+
 def test_no_tensor_grows_with_tokens_times_vocabulary(ranks):
     [(_, few)], [(_, many)] = (ranks.run(1, "cpu", fused_and_exact, tokens, 1) for tokens in (416, 1664))
     assert many == few < 416 * VOCABULARY
