@@ -18,12 +18,12 @@ train: install
 	@echo "A sample, after the prompt 'The ':"
 	@$(BIN)/shardline generate $(DEMO) generate.prompt="The " generate.max_new_tokens=250
 
-# These wait on running jobs with timeouts, so they get the cores to themselves.
+# These wait on running jobs with timeouts, which a case of eight ranks beside them could run out.
 TIMED := $(patsubst %,tests/launch/test_%.py,failures launchers machines)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore ,$(TIMED))
-	$(BIN)/pytest $(TIMED)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(TIMED)
 
 lint: install
 	$(BIN)/ruff check .

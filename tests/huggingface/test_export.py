@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ from transformers import GenerationConfig
 from shardline.launch import eval as eval_command
 from shardline.launch import export
 from shardline.train import export as writer
+from shardline.train import rank
 
-from ..commands import SMALL, column, in_process, printed_by, shardline, train_here
+from ..commands import SMALL, column, in_process, printed_by, shardline, train_here, train_on
 from ..families import CHATML, CONFIGS, small_bpe, their_tokenizer, theirs
 
 TEXTS = ["The first of the texts.", "naïve 文字 007", "And a third,\nof two lines."]
@@ -64,11 +66,12 @@ def test_with_real_weights_too(workspace, download, name):
     assert their_tokenizer("out")(TEXTS).input_ids == their_tokenizer(download(name))(TEXTS).input_ids
 
 
-def test_after_training_on_a_grid_transformers_gets_the_loss_that_eval_prints(workspace, saved_model, capsys):
+def test_after_training_on_a_grid_transformers_gets_the_loss_that_eval_prints(workspace, ranks, saved_model, capsys):
     write_texts()
     grid = ["parallel.tp=2", "parallel.pp=2", "train.device=cpu"]
     settings = ["data.path=text.txt", "data.seq_len=64", "train.steps=5", "train.compile=false", "optim.lr=0.003"]
-    shardline("train", f"model.pretrained={saved_model('llama3')}", *settings, *grid, "run.dir=run")
+    settings += [f"model.pretrained={saved_model('llama3')}", "run.dir=run"]
+    train_on(ranks, 4, *settings, *grid, command=partial(in_process, rank.run))
     in_process(export.run, "run.dir=run", "export.dir=out")
     loss, targets = their_loss("out")
     assert loss != pytest.approx(their_loss(saved_model("llama3"))[0], abs=0.01)

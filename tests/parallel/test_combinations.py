@@ -46,11 +46,17 @@ def is_supported(choice):
     return not hybrid or (choice["dp"] * choice["cp"] == 4 and choice["engine"] == "torch")
 
 
+def time_of(choice):
+    """Roughly, in passes of one rank. The constant favours few cases, which a greedy choice would not."""
+    ranks, passes = ranks_of(choice), 4 if choice["pp"] > choice["dp"] else 2
+    return 20 + ranks * passes + choice["compile"] * (16 + 4 * ranks)
+
+
 def sample(choices, seed):
     """Greedily, by new pairs for the time that a case takes."""
     left = [(choice, pairs_of(choice)) for choice in random.Random(seed).sample(choices, len(choices))]
     while left:
-        best, covered = max(left, key=lambda each: len(each[1]) / (2 + ranks_of(each[0]) * (1 + each[0]["compile"])))
+        best, covered = max(left, key=lambda each: len(each[1]) / time_of(each[0]))
         yield best
         left = [(choice, new) for choice, pairs in left if (new := pairs - covered)]
 

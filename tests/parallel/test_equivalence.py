@@ -62,7 +62,7 @@ CASES = {
     "shared-units-zero3-pp2": Case(GPT2, layout(pp=2, dp=2, zero=3, micro_batch_size=1, unit_entries=10**6)),
     "shared-units-zero2-gpipe": Case(LLAMA, layout(pp=2, dp=2, zero=2, schedule="gpipe", unit_entries=10**6)),
     "cp2": Case(LLAMA, layout(cp=2)),
-    "cp4-shares-kv-heads": Case(LLAMA, layout(cp=4, zero=3, micro_batch_size=1)),
+    "cp4-shares-kv-heads": Case(LLAMA, layout(cp=4, zero=3)),
     "cp2-nine-heads": Case(NINE_HEADS, layout(cp=2, zero=0), optimizer="muon"),
     "cp4-tp2-more-ranks-than-heads": Case(MQA, layout(cp=4, tp=2)),
     "cp2-tp2-pp2-learned-positions": Case(GPT2, layout(cp=2, tp=2, pp=2), documents=False),
@@ -93,7 +93,7 @@ CASES = {
     "bert-zero-bubble": Case(BERT, layout(pp=2, dp=2, zero=2, schedule="zero_bubble"), documents=False),
     "t5-deepspeed-zero3": Case(T5, layout(dp=2, zero=3, engine="deepspeed")),
     "bert-deepspeed-zero3": Case(BERT, layout(dp=2, zero=3, engine="deepspeed")),
-    "compiled-t5-tp2": Case(T5, GRIDS["tp2"], compile=True),
+    "compiled-t5-tp2": Case(replace(T5, heads=2, kv_heads=2), GRIDS["tp2"], compile=True),  # ranks share kernels
     "compiled-original-zero-bubble": Case(ORIGINAL, layout(pp=2, schedule="zero_bubble"), compile=True),
     "compiled-bert": Case(BERT, layout(), compile=True),
     "waiting-embedding-tp2-cp2": Case(MANY_WORDS, layout(tp=2, cp=2, unit_entries=10**6, spread_vocabulary=False)),

@@ -23,7 +23,7 @@ from shardline.train.checkpoint.store import open_checkpoint
 from shardline.train.data.dataset import load_data, make_tokenizer
 from shardline.train.data.loader import Loader
 
-from ..commands import column, compose, in_process, printed_by, shardline, train_here, train_on
+from ..commands import column, compose, in_process, printed_by, train_here, train_on
 from ..launch.test_verify import verify_here
 
 EOS, MASK = 256, 257
@@ -283,8 +283,8 @@ def test_the_split_counts_what_each_side_costs(capsys):
 
 
 @pytest.mark.parametrize(("model", "precision"), [("t5_small", "fp32"), ("t5_small", "bf16"), ("bert_base", "bf16")])
-def test_the_plan_holds_in_a_dry_run(workspace, model, precision):
-    settings = f"model={model}", "data.seq_len=256", "train.batch_size=8", "train.device=cpu", "cluster.gpus=1"
+def test_the_plan_holds_in_a_dry_run(workspace, capsys, model, precision):
+    settings = f"model={model}", "data.seq_len=256", "train.batch_size=8", "model.dropout=0", "cluster.gpus=1"
     settings += f"train.precision={precision}", "cluster.gpu.bf16_flops=1e9"  # this CPU may have no rate of its own
-    found = json.loads(shardline("plan", *settings, "model.dropout=0", "plan.dry_run=true", "plan.json=true").stdout)
+    found = json.loads(printed_by(plan, capsys, *settings, "plan.dry_run=true", "plan.json=true"))
     assert found["dry_run"][0]["peak_bytes"] == pytest.approx(found["layouts"][0]["memory_bytes"], rel=0.1)
