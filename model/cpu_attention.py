@@ -64,14 +64,18 @@ def _by_key_head(seq_len: int, documents: Tensor | None, kv_heads: int, *tensors
 
 def _matrices(heads: Tensor) -> Tensor:
     """One for each KV head. Queries that share that head count as more queries of it."""
-    return heads.contiguous().view(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
+    heads = heads if heads.dtype == torch.float32 else heads.contiguous()  # only fp32 matmuls read strided rows
+    return heads.reshape(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
 
 
 def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
     scale, count = queries.shape[2] ** -0.5, tile.queries[2].stop - tile.queries[2].start
-    # Biases can put all of a query's scores in the hundreds. Less that of its own key, they survive bf16's rounding.
-    own = torch.linalg.vecdot(queries.unflatten(1, (count, -1)), keys[:, -count:, None]).view(len(keys), -1, 1)
-    scores = torch.baddbmm(own * -scale, queries, keys.mT, alpha=scale)
+    if queries.dtype == torch.float32:
+        scores = queries.new_empty(*queries.shape[:2], keys.shape[1]).baddbmm_(queries, keys.mT, beta=0, alpha=scale)
+    else:
+        # Biases can put all of a query's scores in the hundreds. Less that of its own key, they survive the rounding.
+        own = torch.linalg.vecdot(queries.unflatten(1, (count, -1)), keys[:, -count:, None]).view(len(keys), -1, 1)
+        scores = torch.baddbmm(own * -scale, queries, keys.mT, alpha=scale)
     by_token = scores.unflatten(1, (count, -1))
     by_token[..., -count:].add_(_too_new(count, scores.dtype))
     if tile.too_old is not None:
