@@ -60,7 +60,7 @@ def print_tables(machine: Machine, precision: str, rows: list[Row]) -> None:
     for shape in dict.fromkeys(row.shape for row in fastest.values()):
         table = sorted((row for row in fastest.values() if row.shape == shape), key=lambda row: row.layout)
         print(f"\n{shape}\n")
-        print_table([_cells(row, table, machine) for row in table])
+        print_table([_cells(row, table, rows, machine) for row in table])
     for row in rows:
         if row.error:
             print(f"\n{row}")
@@ -78,7 +78,7 @@ def _pooled(rows: list[Row]) -> Iterator[Row]:
         yield replace(first, tokens_per_s=speed, step_tokens_per_s=speeds, flops_per_rank=flops)
 
 
-def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
+def _cells(row: Row, table: list[Row], tried: list[Row], machine: Machine) -> dict[str, str]:
     peers = [other for other in table if other.layout == row.layout and not other.is_ours]
     stock = [peer for peer in peers if not peer.tuned]
     cells = {
@@ -94,9 +94,12 @@ def _cells(row: Row, table: list[Row], machine: Machine) -> dict[str, str]:
     cells["of ceiling"] = f"{row.flops_per_rank / machine.matmul_flops:.0%}"
     if machine.datasheet_flops:
         cells["MFU"] = f"{row.flops_per_rank / machine.datasheet_flops:.1%}"
+    # A peer's leanest setting is seldom its fastest, which is the one in the table.
+    rivals = [other for other in tried if (other.shape, other.layout) == (row.shape, row.layout) and not other.is_ours]
+    leanest = min((rival.tensor_bytes for rival in rivals if not rival.error), default=0)
     return cells | {
         "tensor MiB": f"{row.tensor_bytes / 2**20:,.0f}",
-        "vs leanest peer": _ratio(row.tensor_bytes, min((peer.tensor_bytes for peer in stock), default=0)),
+        "vs leanest peer": _ratio(row.tensor_bytes, leanest),
         "resident MiB": f"{row.resident_bytes / 2**20:,.0f}",
     }
 
