@@ -5,8 +5,9 @@ in bf16. Here each tile is a few batched matmuls and a softmax, on just the keys
 depends on the data, and torch.compile sees it as two custom operators.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import product
+from itertools import batched, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,11 @@ from torch import Tensor
 TILE = 64  # tiles and their keys start on multiples of this, since each new shape of a bf16 matmul is compiled
 MOST_SCORES = 2**20  # at a time, so that they stay in the cache
 
-type Index = tuple[slice, slice, slice]  # rows, KV heads, tokens
-
 
 class _Tile(NamedTuple):
-    queries: Index
-    keys: Index
-    too_old: Tensor | None  # added to the scores of the first keys, [queries, 1, keys]
+    queries: tuple[slice, slice, slice]  # rows, KV heads, tokens
+    keys: tuple[slice, slice]  # the KV heads of all rows, tokens
+    too_old: Tensor | None  # added to the scores of the first keys, [rows, 1, queries, 1, keys]
 
 
 def _tiles(q: Tensor, window: int, documents: Tensor | None) -> list[_Tile]:
@@ -30,25 +29,31 @@ def _tiles(q: Tensor, window: int, documents: Tensor | None) -> list[_Tile]:
 
 @lru_cache(maxsize=1)  # the blocks follow one another with the same mask
 def _plan(shape: torch.Size, dtype: torch.dtype, window: int, starts: tuple[int, ...]) -> list[_Tile]:
-    rows, kv_heads, tokens, group, _ = shape
-    places, documents = torch.arange(tokens), torch.tensor(starts)
+    rows, kv_heads, seq_len, group, _ = shape
+    places, documents = torch.arange(rows * seq_len).view(rows, -1), torch.tensor(starts)
     firsts = documents[torch.bucketize(places, documents, right=True) - 1]
-    oldest = (places - window + 1).clamp(min=firsts)  # the first key that each query sees
-    listed, tiles = oldest.tolist(), []
-    for start in range(0, tokens, TILE):
-        stop, first = min(start + TILE, tokens), listed[start] // TILE * TILE
-        too_old = None
-        if listed[stop - 1] > first:
-            hidden = places[first : listed[stop - 1]] < oldest[start:stop, None, None]
-            too_old = torch.where(hidden, -torch.inf, 0).to(dtype)
-        heads = max(MOST_SCORES // ((stop - start) * group * (stop - first)), 1)
-        for some in product(_slices(rows, max(heads // kv_heads, 1)), _slices(kv_heads, heads)):
-            tiles.append(_Tile((*some, slice(start, stop)), (*some, slice(first, stop)), too_old))
+    oldest = ((places - window + 1).clamp(min=firsts) - places[:, :1]).clamp(min=0)  # the first key that a query sees
+    tiles = []
+    for queries in _slices(range(seq_len), TILE):
+        first_keys = (oldest[:, queries.start] // TILE * TILE).tolist()
+        for first, alike in groupby(range(rows), key=first_keys.__getitem__):  # these rows can share a matmul
+            keys = slice(first, queries.stop)
+            most_heads = max(MOST_SCORES // (group * (queries.stop - queries.start) * (keys.stop - first)), 1)
+            for some in _slices(alike, max(most_heads // kv_heads, 1)):
+                too_old = _too_old(oldest[some, queries] - first, dtype)
+                for heads in _slices(range(kv_heads), most_heads):
+                    matrices = slice(some.start * kv_heads + heads.start, (some.stop - 1) * kv_heads + heads.stop)
+                    tiles.append(_Tile((some, heads, queries), (matrices, keys), too_old))
     return tiles
 
 
-def _slices(length: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, length, step)]
+def _slices(places: Iterable[int], most: int) -> list[slice]:
+    return [slice(some[0], some[-1] + 1) for some in batched(places, most)]
+
+
+def _too_old(oldest: Tensor, dtype: torch.dtype) -> Tensor | None:
+    keys = torch.arange(int(oldest.max()))
+    return torch.where(keys < oldest[:, None, :, None, None], -torch.inf, 0).to(dtype) if len(keys) else None
 
 
 @lru_cache
@@ -56,16 +61,26 @@ def _too_new(queries: int, dtype: torch.dtype) -> Tensor:
     return torch.full((queries, queries), -torch.inf, dtype=dtype).triu(1)[:, None]
 
 
-def _by_key_head(seq_len: int, documents: Tensor | None, kv_heads: int, *tensors: Tensor) -> list[Tensor]:
-    """Views as [rows, KV heads, tokens, group, head_dim]. Documents are taken from a single long row."""
-    rows = len(tensors[0]) // seq_len if documents is None else 1
-    return [each.unflatten(1, (kv_heads, -1)).unflatten(0, (rows, -1)).transpose(1, 2) for each in tensors]
+def _by_key_head(heads: Tensor, seq_len: int, kv_heads: int) -> Tensor:
+    """A view as [rows, KV heads, tokens, group, head_dim]."""
+    return heads.unflatten(1, (kv_heads, -1)).unflatten(0, (-1, seq_len)).transpose(1, 2)
 
 
 def _matrices(heads: Tensor) -> Tensor:
     """One for each KV head. Queries that share that head count as more queries of it."""
-    heads = heads if heads.dtype == torch.float32 else heads.contiguous()  # only fp32 matmuls read strided rows
-    return heads.reshape(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
+    return heads.contiguous().view(heads.shape[0] * heads.shape[1], -1, heads.shape[-1])
+
+
+def _keys_of(tile: _Tile, matrices: Tensor) -> Tensor:
+    part = matrices[tile.keys]
+    return part if part.dtype == torch.float32 else part.contiguous()  # only fp32 matmuls read strided rows
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.baddbmm_(left, right)
+    else:
+        total.add_(left.bmm(right))
 
 
 def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
@@ -79,7 +94,7 @@ def _probabilities(queries: Tensor, keys: Tensor, tile: _Tile) -> Tensor:
     by_token = scores.unflatten(1, (count, -1))
     by_token[..., -count:].add_(_too_new(count, scores.dtype))
     if tile.too_old is not None:
-        by_token[..., : tile.too_old.shape[2]].add_(tile.too_old)
+        by_token.unflatten(0, (len(tile.too_old), -1))[..., : tile.too_old.shape[-1]].add_(tile.too_old)
     return torch.softmax(scores, 2, out=scores)
 
 
@@ -87,19 +102,20 @@ def _empty_output(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape)
 
 
-def _blank_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
+def _empty_gradients(_grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _empty_output(inputs[0]), _empty_output(inputs[1]), _empty_output(inputs[2])
 
 
 @torch.library.custom_op("shardline::cpu_attention", mutates_args=())
 def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, documents: Tensor | None) -> Tensor:
     """Arguments and result are [tokens, heads, head_dim]."""
     result = _empty_output(q)
-    q, k, v, out = _by_key_head(seq_len, documents, k.shape[1], q, k, v, result)
+    q, k, v, out = (_by_key_head(each, seq_len, k.shape[1]) for each in (q, k, v, result))
+    k, v = _matrices(k), _matrices(v)
     for tile in _tiles(q, window, documents):
-        probabilities = _probabilities(_matrices(q[tile.queries]), _matrices(k[tile.keys]), tile)
+        probabilities = _probabilities(_matrices(q[tile.queries]), _keys_of(tile, k), tile)
         part = out[tile.queries]
-        part.copy_(probabilities.bmm(_matrices(v[tile.keys])).view_as(part))
+        part.copy_(probabilities.bmm(_keys_of(tile, v)).view_as(part))
     return result
 
 
@@ -107,18 +123,21 @@ def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, seq_len: int, window: int, do
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, seq_len: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results, head_dim = _blank_gradients(grad, q, k, v), q.shape[2]
-    grad, q, k, v, dq, dk, dv = _by_key_head(seq_len, documents, k.shape[1], grad, q, k, v, *results)
+    results, scale = _empty_gradients(grad, q, k, v), q.shape[2] ** -0.5
+    grad, q, k, v, dq, dk, dv = (_by_key_head(each, seq_len, k.shape[1]) for each in (grad, q, k, v, *results))
+    k, v = _matrices(k), _matrices(v)
+    d_keys, d_values = torch.zeros(2, *k.shape, dtype=torch.float32)
     for tile in _tiles(q, window, documents):
-        queries, d_out = _matrices(q[tile.queries]), _matrices(grad[tile.queries])
-        keys, values = _matrices(k[tile.keys]), _matrices(v[tile.keys])
+        queries, d_out, keys = _matrices(q[tile.queries]), _matrices(grad[tile.queries]), _keys_of(tile, k)
         probabilities = _probabilities(queries, keys, tile)
-        d_probabilities = torch.empty_like(probabilities).baddbmm_(d_out, values.mT, beta=0, alpha=head_dim**-0.5)
-        d_scores = torch.ops.aten._softmax_backward_data(d_probabilities, probabilities, 2, q.dtype)
-        tile_dq, tile_dk, tile_dv = dq[tile.queries], dk[tile.keys], dv[tile.keys]
-        tile_dq.copy_(d_scores.bmm(keys).view_as(tile_dq))
-        tile_dk.add_(d_scores.mT.bmm(queries).view_as(tile_dk))
-        tile_dv.add_(probabilities.mT.bmm(d_out).view_as(tile_dv))
+        d_scores = torch.empty_like(probabilities).baddbmm_(d_out, _keys_of(tile, v).mT, beta=0, alpha=scale)
+        torch.ops.aten._softmax_backward_data.out(d_scores, probabilities, 2, q.dtype, grad_input=d_scores)
+        part = dq[tile.queries]
+        part.copy_(d_scores.bmm(keys).view_as(part))
+        _add_product(d_keys[tile.keys], d_scores.mT, queries)
+        _add_product(d_values[tile.keys], probabilities.mT, d_out)
+    dk.copy_(d_keys.view_as(dk))
+    dv.copy_(d_values.view_as(dv))
     return results
 
 
@@ -128,10 +147,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    dq, dk, dv = _gradients(grad, *ctx.saved_tensors, ctx.seq_len, ctx.window)
-    return dq, dk.to(dq.dtype), dv.to(dq.dtype), None, None, None
+    return *_gradients(grad, *ctx.saved_tensors, ctx.seq_len, ctx.window), None, None, None
 
 
 attend_on_cpu.register_fake(_empty_output)
 attend_on_cpu.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(_blank_gradients)
+_gradients.register_fake(_empty_gradients)
