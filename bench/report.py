@@ -53,14 +53,17 @@ def print_table(lines: list[dict[str, str]]) -> None:
 def print_tables(machine: Machine, precision: str, rows: list[Row]) -> None:
     print(f"\n{machine.name}, {precision}; matmul ceiling {machine.matmul_flops / 1e9:,.0f} GFLOP/s per rank")
     fastest: dict[tuple[str, str, str], Row] = {}
+    leanest: dict[tuple[str, str], int] = {}  # a peer's leanest setting is seldom its fastest, which the table shows
     for row in _pooled([row for row in rows if not row.error]):
         key = row.shape, row.layout, row.label
         if row.tokens_per_s > (fastest[key].tokens_per_s if key in fastest else 0):
             fastest[key] = row
+        if not row.is_ours:
+            leanest[key[:2]] = min(row.tensor_bytes, leanest.get(key[:2], row.tensor_bytes))
     for shape in dict.fromkeys(row.shape for row in fastest.values()):
         table = sorted((row for row in fastest.values() if row.shape == shape), key=lambda row: row.layout)
         print(f"\n{shape}\n")
-        print_table([_cells(row, table, rows, machine) for row in table])
+        print_table([_cells(row, table, leanest.get((shape, row.layout), 0), machine) for row in table])
     for row in rows:
         if row.error:
             print(f"\n{row}")
@@ -78,7 +81,7 @@ def _pooled(rows: list[Row]) -> Iterator[Row]:
         yield replace(first, tokens_per_s=speed, step_tokens_per_s=speeds, flops_per_rank=flops)
 
 
-def _cells(row: Row, table: list[Row], tried: list[Row], machine: Machine) -> dict[str, str]:
+def _cells(row: Row, table: list[Row], leanest: int, machine: Machine) -> dict[str, str]:
     peers = [other for other in table if other.layout == row.layout and not other.is_ours]
     stock = [peer for peer in peers if not peer.tuned]
     cells = {
@@ -94,9 +97,6 @@ def _cells(row: Row, table: list[Row], tried: list[Row], machine: Machine) -> di
     cells["of ceiling"] = f"{row.flops_per_rank / machine.matmul_flops:.0%}"
     if machine.datasheet_flops:
         cells["MFU"] = f"{row.flops_per_rank / machine.datasheet_flops:.1%}"
-    # A peer's leanest setting is seldom its fastest, which is the one in the table.
-    rivals = [other for other in tried if (other.shape, other.layout) == (row.shape, row.layout) and not other.is_ours]
-    leanest = min((rival.tensor_bytes for rival in rivals if not rival.error), default=0)
     return cells | {
         "tensor MiB": f"{row.tensor_bytes / 2**20:,.0f}",
         "vs leanest peer": _ratio(row.tensor_bytes, leanest),

@@ -1,5 +1,6 @@
 """torch.compile, one block at a time: the blocks share a single compilation, and FSDP's hooks stay outside it."""
 
+import logging
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ OVERLAP = {
 }
 # Good to 2 ULP, and saves a fifth of the loss's kernel. A block's backward pass would compute each exp twice with it.
 INLINE_EXP = "cpp.vec_exp_u20"
+# Where there is a CUDA toolkit and no GPU, every rank would warn of that as it compiles for the CPU.
+logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
 
 
 def compile_stage(stage: Transformer, mesh: Mesh, device_type: str) -> None:

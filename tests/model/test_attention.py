@@ -11,14 +11,14 @@ from ..samples import GPT2, LLAMA, batch_of, plain_model, relative_error
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(32))
 def test_attention_and_its_gradients_match_a_dense_mask_in_fp64(device_type, seed, dtype, tolerance, monkeypatch):
     monkeypatch.setattr("shardline.model.cpu_attention.MOST_SCORES", [2**20, 2**15, 1, 2**16, 2**20][seed % 5])
     torch.manual_seed(seed)
-    rows, seq_len = 2, int(torch.randint(2, 300, ()))
+    rows, seq_len = int(torch.randint(1, 7, ())), int(torch.randint(2, 300, ()))
     heads, kv_heads = [(4, 4), (4, 2), (3, 1)][seed % 3]
     starts = torch.rand(rows, seq_len) < [0.005, 0.05, 0.6][seed % 3] if seed % 4 else None
-    window = [3, 63, 64, 65, 7, 100, 2, 128][seed - 8] if seed >= 8 else None
+    window = [3, 63, 64, 65, 7, 100, 2, 128][seed % 8] if seed % 16 >= 8 else None
     batch = Batch.of(torch.zeros(rows, seq_len, dtype=torch.int64), starts=starts)
     *inputs, grad = (torch.randn(rows * seq_len, count, 16).to(dtype) for count in (heads, kv_heads, kv_heads, heads))
 

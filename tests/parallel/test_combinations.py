@@ -2,13 +2,14 @@
 
 import random
 from dataclasses import replace
+from functools import cache
 from itertools import combinations, product
 
 import pytest
 
 from shardline.conf.convert import config_from
 from shardline.model.errors import UserError
-from shardline.parallel.layout import RECOMPUTE_MODES, STAGES_PER_RANK
+from shardline.parallel.layout import RECOMPUTE_MODES, STAGES_PER_RANK, Layout
 from shardline.train.job import checked_layout
 
 from ..samples import LLAMA, ROWS, SEQ_LEN
@@ -46,9 +47,14 @@ def is_supported(choice):
     return not hybrid or (choice["dp"] * choice["cp"] == 4 and choice["engine"] == "torch")
 
 
+@cache
+def passes_of(tp, pp, cp, dp):
+    return for_testing(Layout(tp=tp, pp=pp, cp=cp, dp=dp)).microbatches(ROWS)
+
+
 def time_of(choice):
     """Roughly, in passes of one rank. The constant favours few cases, which a greedy choice would not."""
-    ranks, passes = ranks_of(choice), 4 if choice["pp"] > choice["dp"] else 2
+    ranks, passes = ranks_of(choice), passes_of(choice["tp"], choice["pp"], choice["cp"], choice["dp"])
     return 20 + ranks * passes + choice["compile"] * (16 + 4 * ranks)
 
 
