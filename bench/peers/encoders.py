@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def pair_batches(job: dict[str, Any], tokenizer: Any, rank: int) -> Iterator[Any
     collate, count = transformers.DataCollatorForSeq2Seq(tokenizer), len(examples) // size
     # The timed ones are spread evenly from short to long.
     timed = [int((step + 0.5) / job["steps"] * count) for step in range(job["steps"])]
-    for number in [*timed[: job["untimed"]], *timed]:
+    for number in [*islice(cycle(timed), job["untimed"]), *timed]:
         yield collate(examples[number * size : (number + 1) * size][rank::2])
 
 
