@@ -2,7 +2,8 @@
 
 SDPA's CPU kernel skips nothing that a document mask rules out, the causal half only in steps of 512 keys, and is slow
 in bf16. Here each tile is a few batched matmuls and a softmax, on just the keys that its queries may see. That loop
-depends on the data, and torch.compile sees it as two custom operators.
+depends on the data, and torch.compile sees it as two custom operators. Its cache knows them by name alone, so one whose
+results change in type or layout needs a new name.
 """
 
 from collections.abc import Iterable
@@ -73,7 +74,7 @@ def _matrices(heads: Tensor) -> Tensor:
 
 def _keys_of(tile: _Tile, matrices: Tensor) -> Tensor:
     part = matrices[tile.keys]
-    return part if part.dtype == torch.float32 else part.contiguous()  # only fp32 matmuls read strided rows
+    return part if part.dtype == torch.float32 else part.contiguous()  # only fp32 matmuls take a strided batch
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -102,8 +103,8 @@ def _empty_output(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape)
 
 
-def _empty_gradients(_grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_output(inputs[0]), _empty_output(inputs[1]), _empty_output(inputs[2])
+def _empty_gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape, dtype=torch.float32), v.new_empty(v.shape, dtype=torch.float32)
 
 
 @torch.library.custom_op("shardline::cpu_attention", mutates_args=())
@@ -147,7 +148,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, *ctx.saved_tensors, ctx.seq_len, ctx.window), None, None, None
+    dq, dk, dv = _gradients(grad, *ctx.saved_tensors, ctx.seq_len, ctx.window)
+    return dq, dk.to(dq.dtype), dv.to(dq.dtype), None, None, None
 
 
 attend_on_cpu.register_fake(_empty_output)
