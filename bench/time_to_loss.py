@@ -1,7 +1,7 @@
 """Time to the validation loss that transformers + accelerate reaches with AdamW, on real text.
 
-Every run is a complete schedule. Each contender's learning rate is swept on the first seed; its time on a seed is
-interpolated between its longest schedule that misses that seed's target and its shortest one that reaches it.
+Every run is a complete schedule. Heats find each contender's learning rate, and about how many steps it needs on each
+seed. Times come only from the finals, where the contenders take turns, because a machine's speed drifts over minutes.
 """
 
 import argparse
@@ -47,59 +47,69 @@ CONTENDERS = [BASELINE, "shardline-muon", "shardline-adamw", "transformers-muon"
 LENGTHS = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4]  # of a schedule, as fractions of the baseline's
 SWEEP_LENGTH = {"adamw": 1.0, "muon": 0.35}  # near where each is expected to reach the target
 MAX_SWEEP_MOVES = 4
+LENGTHENING = 1.03  # of a final that misses its target
 
 
 @dataclass(frozen=True)
 class Score:
-    steps: float
-    val_loss: float
-    train_seconds: float  # the first step, which compiles, counted as a typical one
-    wall_seconds: float  # of the whole process: start-up, compilation from a warm cache, and validation too
+    contender: str
+    lr: float
+    seed: int
+    steps: int
+    val_loss: float = math.inf
+    train_seconds: float = math.inf  # the first step, which compiles, counted as a typical one
+    wall_seconds: float = math.inf  # of the whole process: start-up, compilation from a warm cache, and validation too
 
 
-FAILED = Score(math.nan, math.inf, math.nan, math.nan)
+@dataclass(frozen=True)
+class Entry:
+    contender: str
+    lr: float
+    steps: dict[int, int | None]  # by seed. None: it never reached the target
 
 
 class Race:
     def __init__(self, template: Job, runner: Runner) -> None:
         self.template = template
         self.runner = runner
-        self.scores: dict[tuple[str, float, int, float], Score] = {}
+        self.heats: dict[tuple[str, float, int, float], Score] = {}
 
     def job(self, contender: str, lr: float, seed: int, steps: int) -> Job:
         trainer, optimizer = contender.split("-")
         return replace(self.template, trainer=trainer, optimizer=optimizer, lr=lr, seed=seed, steps=steps)
 
-    def score(self, contender: str, lr: float, seed: int, length: float) -> Score:
-        key = contender, lr, seed, length
-        if key not in self.scores:
-            self.scores[key] = self._run(contender, self.job(contender, lr, seed, round(length * self.template.steps)))
-        return self.scores[key]
-
-    def _run(self, contender: str, job: Job) -> Score:
+    def run(self, contender: str, lr: float, seed: int, steps: int) -> Score:
+        job = self.job(contender, lr, seed, steps)
         [outcome] = self.runner.run(job)
         val_loss = math.nan if outcome.error else outcome.metrics[-1]["val_loss"]
         result = f"FAILED: {outcome.error}" if outcome.error else f"validation loss {val_loss:.4f}"
-        print(f"{contender} lr {job.lr:g} seed {job.seed} {job.steps} steps: {result}", flush=True)
+        print(f"{contender} lr {lr:g} seed {seed} {steps} steps: {result}", flush=True)
         if not math.isfinite(val_loss):
-            return FAILED
+            return Score(contender, lr, seed, steps)
         seconds = [job.shape.tokens_per_step / step["tokens_per_s"] for step in outcome.metrics[1:]]
-        return Score(job.steps, val_loss, sum(seconds) + statistics.median(seconds), outcome.wall_seconds)
+        training = sum(seconds) + statistics.median(seconds)
+        return Score(contender, lr, seed, steps, val_loss, training, outcome.wall_seconds)
+
+    def heat(self, contender: str, lr: float, seed: int, length: float) -> Score:
+        key = contender, lr, seed, length
+        if key not in self.heats:
+            self.heats[key] = self.run(contender, lr, seed, round(length * self.template.steps))
+        return self.heats[key]
 
     def sweep(self, contender: str, lr: float, seed: int, length: float) -> float:
         """Walks by factors of two to a learning rate that beats both its neighbours."""
         for _ in range(MAX_SWEEP_MOVES):
-            best = min([lr, lr / 2, lr * 2], key=lambda rate: self.score(contender, rate, seed, length).val_loss)
+            best = min([lr, lr / 2, lr * 2], key=lambda rate: self.heat(contender, rate, seed, length).val_loss)
             if best == lr:
                 break
             lr = best
         return lr
 
-    def reach(self, contender: str, lr: float, seed: int, length: float, target: float) -> Score | None:
-        """Tries shorter or longer schedules, from `length`, until two bracket the target."""
+    def reach(self, contender: str, lr: float, seed: int, length: float, target: float) -> int | None:
+        """The steps that it needs. Tries shorter or longer schedules, from `length`, until two bracket the target."""
 
         def at(index: int) -> Score:
-            return self.score(contender, lr, seed, LENGTHS[index])
+            return self.heat(contender, lr, seed, LENGTHS[index])
 
         index = LENGTHS.index(length)
         while at(index).val_loss > target:
@@ -108,17 +118,25 @@ class Race:
                 return None
         while index > 0 and at(index - 1).val_loss <= target:
             index -= 1
-        return at(index) if index == 0 or at(index - 1) is FAILED else interpolate(at(index - 1), at(index), target)
+        if index == 0 or math.isinf(at(index - 1).val_loss):
+            return at(index).steps
+        missed, reached = at(index - 1), at(index)
+        weight = (missed.val_loss - target) / (missed.val_loss - reached.val_loss)
+        return math.ceil(missed.steps + weight * (reached.steps - missed.steps))
+
+    def final(self, entry: Entry, seed: int, target: float) -> Score | None:
+        """A run that does reach the target, which the heats only promise."""
+        steps = entry.steps[seed]
+        while steps and steps <= round(LENGTHS[-1] * self.template.steps):
+            score = self.run(entry.contender, entry.lr, seed, steps)
+            if score.val_loss <= target:
+                return score
+            steps = math.ceil(steps * LENGTHENING)
+        return None
 
 
-def interpolate(missed: Score, reached: Score, target: float) -> Score:
-    """Linearly. Loss is convex in the length of the schedule, so this errs towards a longer time."""
-    weight = (missed.val_loss - target) / (missed.val_loss - reached.val_loss)
-    return Score(**{key: value + weight * (getattr(reached, key) - value) for key, value in asdict(missed).items()})
-
-
-def summarise(contender: str, lr: float, scores: list[Score | None], baselines: list[Score]) -> dict[str, str]:
-    cells = {"contender": contender, "lr": f"{lr:g}"}
+def summarise(entry: Entry, scores: list[Score | None], baselines: list[Score]) -> dict[str, str]:
+    cells = {"contender": entry.contender, "lr": f"{entry.lr:g}"}
     for field, title in {"steps": "steps", "train_seconds": "training s", "wall_seconds": "wall s"}.items():
         values = [getattr(score, field) if score else math.inf for score in scores]
         ratio = sum(values) / sum(getattr(baseline, field) for baseline in baselines)
@@ -138,33 +156,36 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def compete(args: argparse.Namespace, preset: Preset, race: Race) -> list[dict[str, str]]:
-    table: list[dict[str, str]] = []
-    baselines: list[Score] = []
+def run_heats(args: argparse.Namespace, preset: Preset, race: Race) -> list[Entry]:
+    """The baseline's entry is the first."""
+    entries: list[Entry] = []
     for contender in [BASELINE, *args.contenders]:
         optimizer = contender.split("-")[1]
         lr, length = preset.first_lr[optimizer], SWEEP_LENGTH[optimizer]
-        [trial] = race.runner.run(race.job(contender, lr, args.seeds[0], steps=2))  # also fills the caches
-        if trial.error:
-            print(f"{contender} FAILED: {trial.error}", flush=True)
+        if math.isinf(race.run(contender, lr, args.seeds[0], steps=2).val_loss):  # this also fills the caches
             if contender == BASELINE:
                 raise SystemExit("Without the baseline there is no target.")
             continue
         lr = race.sweep(contender, lr, args.seeds[0], length)
         if contender == BASELINE:
-            baselines = [race.score(contender, lr, seed, 1.0) for seed in args.seeds]
-            scores: list[Score | None] = [*baselines]
+            steps = dict.fromkeys(args.seeds, race.template.steps)
         else:
-            targets = zip(args.seeds, baselines, strict=True)
-            scores = [race.reach(contender, lr, seed, length, baseline.val_loss) for seed, baseline in targets]
-        table.append(summarise(contender, lr, scores, baselines))
-        keys = ["contender", "lr", "seed", "length"]
-        runs = [dict(zip(keys, key, strict=True)) | asdict(score) for key, score in race.scores.items()]
-        args.output.write_text(
-            json.dumps({"precision": race.template.precision, "runs": runs, "table": table}, indent=1)
-        )
-    print("\nTarget by seed:", ", ".join(f"{baseline.val_loss:.4f}" for baseline in baselines), end="\n\n")
-    return table
+            targets = {seed: race.heat(BASELINE, entries[0].lr, seed, 1.0).val_loss for seed in args.seeds}
+            steps = {seed: race.reach(contender, lr, seed, length, target) for seed, target in targets.items()}
+        entries.append(Entry(contender, lr, steps))
+    return entries
+
+
+def run_finals(race: Race, baseline: Entry, rivals: list[Entry]) -> list[dict[str, str]]:
+    baselines: list[Score] = []
+    finals: list[list[Score | None]] = [[] for _ in rivals]
+    for seed in baseline.steps:
+        baselines.append(race.run(baseline.contender, baseline.lr, seed, race.template.steps))
+        for rival, scores in zip(rivals, finals, strict=True):
+            scores.append(race.final(rival, seed, baselines[-1].val_loss))
+    print("\nTarget by seed:", ", ".join(f"{score.val_loss:.4f}" for score in baselines), end="\n\n")
+    everyone = zip([baseline, *rivals], [[*baselines], *finals], strict=True)
+    return [summarise(entry, scores, baselines) for entry, scores in everyone]
 
 
 def main() -> None:
@@ -187,7 +208,12 @@ def main() -> None:
             validate=True,
             overrides=tuple(args.overrides),
         )
-        print_table(compete(args, preset, Race(template, Runner(args.output, args.timeout))))
+        race = Race(template, Runner(args.output, args.timeout))
+        baseline, *rivals = run_heats(args, preset, race)
+        table = run_finals(race, baseline, rivals)
+    heats = list(map(asdict, race.heats.values()))
+    args.output.write_text(json.dumps({"precision": template.precision, "heats": heats, "table": table}, indent=1))
+    print_table(table)
 
 
 if __name__ == "__main__":
