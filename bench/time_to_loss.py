@@ -48,6 +48,7 @@ LENGTHS = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4]  # of a schedule, as fractions of the
 SWEEP_LENGTH = {"adamw": 1.0, "muon": 0.35}  # near where each is expected to reach the target
 MAX_SWEEP_MOVES = 4
 LENGTHENING = 1.03  # of a final that misses its target
+NO_TARGET = "Without the baseline there is no target."
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Race:
         steps = entry.steps[seed]
         while steps and steps <= round(LENGTHS[-1] * self.template.steps):
             score = self.run(entry.contender, entry.lr, seed, steps)
+            if math.isinf(score.val_loss):
+                break
             if score.val_loss <= target:
                 return score
             steps = math.ceil(steps * LENGTHENING)
@@ -164,7 +167,7 @@ def run_heats(args: argparse.Namespace, preset: Preset, race: Race) -> list[Entr
         lr, length = preset.first_lr[optimizer], SWEEP_LENGTH[optimizer]
         if math.isinf(race.run(contender, lr, args.seeds[0], steps=2).val_loss):  # this also fills the caches
             if contender == BASELINE:
-                raise SystemExit("Without the baseline there is no target.")
+                raise SystemExit(NO_TARGET)
             continue
         lr = race.sweep(contender, lr, args.seeds[0], length)
         if contender == BASELINE:
@@ -181,6 +184,8 @@ def run_finals(race: Race, baseline: Entry, rivals: list[Entry]) -> list[dict[st
     finals: list[list[Score | None]] = [[] for _ in rivals]
     for seed in baseline.steps:
         baselines.append(race.run(baseline.contender, baseline.lr, seed, race.template.steps))
+        if math.isinf(baselines[-1].val_loss):
+            raise SystemExit(NO_TARGET)
         for rival, scores in zip(rivals, finals, strict=True):
             scores.append(race.final(rival, seed, baselines[-1].val_loss))
     print("\nTarget by seed:", ", ".join(f"{score.val_loss:.4f}" for score in baselines), end="\n\n")
